@@ -5,10 +5,14 @@ import statistics
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import typer
-from contenders import BASELINES, check_agreement, make_network, make_step, require_fair_setup
+from contenders import as_graph, check_agreement, make_network, make_step, require_fair_setup
 from workloads import Workload, random_workload
+
+GOALS = {"cpu": (2, 3), "cuda": (1, 2)}  # inference, forward plus backward
+SAFE_MARGIN = 2  # times a goal, past which a shape is not worth compiling
 
 
 def median_seconds(step: Callable[[], torch.Tensor], device: str, budget: float = 0.05) -> float:
@@ -33,29 +37,37 @@ def describe(workload: Workload) -> str:
     )
 
 
-def main(seed: int = 0, count: int = 40, worst: int = 8, device: str = "cpu", compiled: bool = False) -> None:
-    """--compiled adds torch.compile to the baselines, which takes about half a minute for each shape."""
+def measure(workload: Workload, contender: str, device: str, graphs: bool) -> list[float]:
+    """Seconds for inference, and for forward plus backward."""
+    inputs, network = workload.inputs(device), make_network(contender, workload, device)
+    steps = [make_step(network, inputs, training) for training in (False, True)]
+    check_agreement(steps[0](), make_step(make_network("fused", workload, device), inputs, False)())
+    return [median_seconds(as_graph(step) if graphs else step, device) for step in steps]
+
+
+def main(
+    seed: int = 0, count: int = 40, worst: int = 8, device: str = "cpu", compiled: bool = False, graphs: bool = False
+) -> None:
+    """--compiled adds torch.compile to the baselines of the shapes that are near a goal, at half a minute for each.
+
+    --graphs replays CUDA graphs on both sides.
+    """
     require_fair_setup(device)
-    rng, rows = random.Random(seed), []
+    rng, goals, rows = random.Random(seed), np.array(GOALS[device]), []
     for _ in range(count):
         workload = random_workload(rng)
-        inputs, seconds, ratios = workload.inputs(device), [], []
-        networks = [make_network(name, workload, device) for name in ("fused", *BASELINES[: 3 if compiled else 2])]
-        for training in (False, True):
-            steps = [make_step(network, inputs, training) for network in networks]
-            if not training:
-                check_agreement(steps[0](), steps[1]())
-            ours, *others = (median_seconds(step, device) for step in steps)
-            seconds.append(ours)
-            ratios.append(min(others) / ours)
-        rows.append((ratios, seconds, describe(workload)))
+        ours, *others = (measure(workload, name, device, graphs) for name in ("fused", "eager", "channels-last"))
+        if compiled and any(np.min(others, 0) / ours < SAFE_MARGIN * goals):
+            others.append(measure(workload, "compiled", device, graphs))
+        rows.append((np.min(others, 0) / ours, ours, describe(workload)))
 
     print("inference / forward plus backward: ratio, fused milliseconds")
-    for ratios, seconds, name in sorted(rows, key=lambda row: min(row[0][0] / 2, row[0][1] / 3))[:worst]:
+    for ratios, seconds, name in sorted(rows, key=lambda row: min(row[0] / goals))[:worst]:
         print(f"{ratios[0]:5.1f} /{ratios[1]:5.1f}  {1e3 * seconds[0]:7.2f} /{1e3 * seconds[1]:7.2f}  {name}")
-    inference, step = zip(*(row[0] for row in rows), strict=True)
-    print(f"median of {count}: {statistics.median(inference):.1f} / {statistics.median(step):.1f}", end="; ")
-    print(f"below 2 / 3: {sum(ratio < 2 for ratio in inference)} / {sum(ratio < 3 for ratio in step)}")
+    table = np.array([row[0] for row in rows])
+    print("median of {}: {:.1f} / {:.1f}".format(count, *np.median(table, 0)), end="; ")
+    print("worst: {:.1f} / {:.1f}".format(*table.min(0)), end="; ")
+    print("below {} / {}: {} / {}".format(*goals, *(table < goals).sum(0)))
 
 
 if __name__ == "__main__":
