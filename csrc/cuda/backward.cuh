@@ -128,9 +128,9 @@ __device__ void seed(const Job& job, const Winner<T>* winners, const Tile& last,
 
 // Sends the first tile's gradient to the image pixels that it was gathered from.
 template <class T>
-__device__ void scatter(const Backward& p, const Job& job, const Tile& tile, const Quad<T>* arena) {
+__device__ void scatter(const Backward& p, const Job& job, const Tile& tile, Quad<T>* arena) {
   const Canvas& canvas = p.problem.canvas;
-  const View view = p.problem.views[job.view];
+  const View view = view_in(arena);
   for (int pixel = threadIdx.x; pixel < tile.live.area(); pixel += blockDim.x) {
     const auto [row, col] = divide(pixel, tile.live_cols);
     const int source = canvas.source(view, tile.live.rows.begin + row, tile.live.cols.begin + col);
@@ -152,10 +152,6 @@ __device__ void scatter(const Backward& p, const Job& job, const Tile& tile, con
 }
 
 template <class T>
-__device__ __forceinline__ const Quad<T>* group_weights(const Backward& p, int group) {
-  return static_cast<const Quad<T>*>(p.problem.packed) + int64_t{group} * p.problem.packed_size;
-}
-template <class T>
 __device__ __forceinline__ Quad<T>* worker_grads(const Backward& p, int worker) {
   return static_cast<Quad<T>*>(p.partials) + int64_t{worker} * p.partial_size;
 }
@@ -172,7 +168,7 @@ __device__ __forceinline__ void run_job(const Backward& p, const Job& found, Qua
   const Tile* tiles = tiles_in(arena);
   const auto weights = [&]() -> const Quad<T>* {
     return !Engine::kTensorCores && p.problem.staged_weights ? arena + p.problem.staged_weights
-                                                             : group_weights<T>(p, job.group);
+                                                             : group_weights<T>(p.problem, job.group);
   };
   const auto grads = [&](int l) { return worker_grads<T>(p, job.worker) + tiles[l].places.grads; };
   // The last two tiles stay where they are.
@@ -183,11 +179,13 @@ __device__ __forceinline__ void run_job(const Backward& p, const Job& found, Qua
   // 1. Recompute the activations, keeping all of them.
   Winner<T>* winners = reinterpret_cast<Winner<T>*>(arena + p.winners);
   list_winners(p, found, winners);
+  if (warp() == 0) lay_out_arena<Engine>(p.problem, found, arena);
+  __syncthreads();
   const auto read_layer = [&](int l) {
     if (swapped(l)) copy_quads(arena + tiles[l].places.input, size(l), swap_space(l));
     return weights();
   };
-  run_network<Engine, true>(p.problem, found, read_layer, arena);
+  run_network<Engine, true>(p.problem, read_layer, arena);
 
   // 2. The readout.
   add_readout_grads(job, winners, tiles[depth], arena, grads(depth)->v);
@@ -229,7 +227,7 @@ __global__ void __launch_bounds__(kMaxThreads * sizeof(float) / sizeof(typename 
   for (unsigned worker = blockIdx.x; worker < unsigned(problem.groups) * p.workers; worker += gridDim.x) {
     for (int i = threadIdx.x; i < p.partial_size; i += blockDim.x) worker_grads<T>(p, worker)[i] = {};
     if (problem.staged_weights)
-      copy_quads(group_weights<T>(p, worker / p.workers), problem.packed_size, arena + problem.staged_weights);
+      copy_quads(group_weights<T>(problem, worker / p.workers), problem.packed_size, arena + problem.staged_weights);
 #pragma unroll 1
     for (int64_t number = worker % p.workers; number < p.jobs; number += p.workers) {
       const Job job = find_job<T>(p, number, worker);

@@ -22,11 +22,12 @@ T* pointer(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
+Span span(Pair ends) { return {ends.first, ends.second}; }
 Queue queue(DeviceAndStream where) { return {where.first, where.second}; }
 
 // For some scored rows of the last map: the window of the canvas that they read, and each layer's zero padding.
 std::pair<Window, std::vector<Padding>> band(const Plan& plan, Pair rows) {
-  Window live{{rows.first, rows.second}, plan.scored_cols()};
+  Window live{span(rows), plan.scored_cols()};
   std::vector<Padding> paddings(plan.depth());
   for (int l = plan.depth() - 1; l >= 0; --l) {
     const Window frame{plan.layers[l].reads(live.rows), plan.layers[l].reads(live.cols)};
@@ -108,17 +109,36 @@ void bind_launches(py::module_& module) {
       without_gil);
 }
 
-void bind_bands(py::module_& module) {
+void bind_cudnn_route(py::module_& module) {
   py::class_<Window>(module, "Window", py::module_local()).def_property_readonly("shape", [](const Window& window) {
     return Pair{window.rows.size(), window.cols.size()};
   });
   module.def("last_map", [](const Plan& plan) { return Pair{plan.maps.back().rows, plan.maps.back().cols}; });
   module.def("band", &band);
-  module.def("turn", [](const Plan& plan, int64_t count, Pair views, const Window& window, bool doubles,
+  module.def("turn", [](const Plan& plan, bool doubles, int64_t count, Pair views, const Window& window,
                         uintptr_t images, uintptr_t turned, DeviceAndStream where) {
-    turn(
-        {TurnMode::to_quads, plan.canvas, {views.first, views.second}, window, count, pointer(images), pointer(turned)},
-        plan.views, doubles, queue(where));
+    turn({TurnMode::to_quads, plan.canvas, span(views), window, count, pointer(images), pointer(turned)}, plan.views,
+         doubles, queue(where));
+  });
+  module.def("pad_filters",
+             [](const Plan& plan, bool doubles, const Addresses& inputs, const Addresses& padded,
+                DeviceAndStream where) { pad_filters(plan, Tensors(inputs), Tensors(padded), doubles, queue(where)); });
+  module.def("key_words", [](const Plan& plan, bool doubles) { return KeyFormat::of(plan, doubles).words; });
+  module.def("offer_maxima", [](const Plan& plan, bool doubles, std::pair<int64_t, int64_t> images, Pair views,
+                                Pair groups, Pair rows, uintptr_t scores, uintptr_t keys, DeviceAndStream where) {
+    offer_maxima({Results::of(plan),
+                  images.first,
+                  images.second - images.first,
+                  span(views),
+                  span(groups),
+                  {span(rows), plan.scored_cols()},
+                  pointer(scores)},
+                 KeyFormat::of(plan, doubles), pointer(keys), doubles, queue(where));
+  });
+  module.def("read_maxima", [](const Plan& plan, bool doubles, int64_t results, uintptr_t keys, uintptr_t values,
+                               uintptr_t indices, DeviceAndStream where) {
+    read_maxima(KeyFormat::of(plan, doubles), pointer(keys), results, pointer(values), pointer<int64_t>(indices),
+                doubles, false, queue(where));
   });
 }
 
@@ -129,7 +149,7 @@ void bind_cuda(py::module_& parent) {
   py::module_ module = parent.def_submodule("cuda");
   bind_schedules(module);
   bind_launches(module);
-  bind_bands(module);
+  bind_cudnn_route(module);
 }
 
 }  // namespace rotsym

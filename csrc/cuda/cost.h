@@ -55,10 +55,9 @@ inline Cost fma_cost(const Layer& layer, Size size, int tall_strips, int threads
     const double products = layer.inputs * taps * kQuad * rows, traffic = 9.3 * loads + 4.8 * layer.inputs * taps;
     return (doubles ? 2 : 1) * std::hypot(1.3 * products, traffic) + 20.0 + 30.0 * rows;
   };
-  if (single_rows(size.rows, columns, strip, threads)) return even_cost(size.rows * columns, instructions(1), threads);
-  const int split = size.rows < strip ? 0 : std::min(size.rows, tall_strips * strip);
-  const int tall_warps = blocks_of(blocks_of(split, strip) * columns, kWarp);
-  const int all_warps = tall_warps + blocks_of(blocks_of(size.rows - split, strip / 2) * columns, kWarp);
+  const Strips strips(size.rows, columns, strip, tall_strips, threads);
+  if (strips.short_height == 1) return even_cost(size.rows * columns, instructions(1), threads);
+  const int tall_warps = strips.tall_warps, all_warps = strips.warps;
   const double tall_each = instructions(strip), short_each = instructions(strip / 2);
   // The most instructions that fall to one of `takers`, who take the tall and then the short warps in turn.
   const auto most = [&](int takers) {

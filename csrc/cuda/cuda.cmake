@@ -70,7 +70,7 @@ enable_language(CUDA)
 
 set(tuned csrc/cuda/forward.cu csrc/cuda/backward.cu)
 add_library(cuda_kernels STATIC ${tuned} csrc/cuda/backward_general.cu csrc/cuda/parameters.cu csrc/cuda/turn.cu
-                                csrc/cuda/card.cu)
+                                csrc/cuda/filters.cu csrc/cuda/maxima.cu csrc/cuda/card.cu)
 target_compile_options(cuda_kernels PRIVATE --threads=0 -Xfatbin=-compress-all)
 if("$ENV{ROTSYM_FORBID_SPILLS}")
   set_source_files_properties(${tuned} PROPERTIES COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warning-as-error")

@@ -11,22 +11,38 @@ template <class T>
 struct FmaEngine {
   using Scalar = T;
   static constexpr bool kTensorCores = false;
+  static constexpr int kTall = kTallStrip<T>;
   static constexpr int kMostTaps = sizeof(T) == 4 ? 5 : 3;  // bounded by registers
 
   __device__ static T operand(T value) { return value; }
+
+  // Cuts the outputs of a tile's layer into strips.
+  __device__ static void share_out(const Window& outputs, Tile& tile) {
+    const int rows = outputs.rows.size(), columns = outputs.cols.size() * quads(tile.layer.outputs);
+    const Strips strips = tile.strips = Strips(rows, columns, kTall, tile.places.tall_strips, blockDim.x);
+    tile.tall_strips = small_divider(max(1, blocks_of(strips.tall_rows, kTall)));
+    tile.short_strips =
+        small_divider(strips.short_height == 1 ? rows : max(1, blocks_of(rows - strips.tall_rows, kTall / 2)));
+  }
 
   // out = relu(conv(in)), over the live part of `out`.
   template <bool Backward>
   __device__ static void convolve(const Tile& in, const Tile& out, const Quad<T>* weights, Quad<T>* arena,
                                   Dealer& dealer) {
-    constexpr int kTall = kTallStrip<T>;
-    const int rows = out.live.rows.size();
-    if (single_rows(rows, out.live.cols.size() * quads(in.layer.outputs), kTall, blockDim.x))
-      return convolve_strips<1>(in, out, weights, arena, {0, rows}, dealer);
-    const int split = Backward || rows < kTall ? 0 : min(rows, in.places.tall_strips * kTall);
-    if constexpr (!Backward)  // which has no registers for tall strips
-      if (split > 0) convolve_strips<kTall>(in, out, weights, arena, {0, split}, dealer);
-    if (split < rows) convolve_strips<kTall / 2>(in, out, weights, arena, {split, rows}, dealer);
+    const int count = in.strips.warps;
+#pragma unroll 1
+    for (int turn = dealer.first_item(count); turn < count; turn += warps()) {
+      const Strips strips = in.strips;
+      const int later = turn - strips.tall_warps;
+      if (!Backward && later < 0) {  // the backward pass has no registers for tall strips
+        convolve_strip<kTall>(in, out, weights, arena, {0, strips.tall_rows}, in.tall_strips, turn);
+      } else if (strips.short_height > 1) {
+        convolve_strip<kTall / 2>(in, out, weights, arena, {strips.tall_rows, out.live.rows.end - out.live.rows.begin},
+                                  in.short_strips, later);
+      } else {
+        convolve_strip<1>(in, out, weights, arena, {0, int(in.short_strips.divisor)}, in.short_strips, later);
+      }
+    }
   }
 
   // grads += the parameters' gradient, from the activations in `in` and the gradient in `out`.
@@ -173,37 +189,33 @@ struct FmaEngine {
 
   // A thread computes one quad of outputs down one column; a warp's loads are then contiguous.
   template <int Rows>
-  __device__ __forceinline__ static void convolve_strips(const Tile& in, const Tile& out, const Quad<T>* packed,
-                                                         Quad<T>* arena, Span rows, Dealer& dealer) {
-    const Layer& layer = in.layer;
-    const int strips = blocks_of(rows.size(), Rows), items = quads(layer.outputs) * strips * out.live.cols.size();
+  __device__ __forceinline__ static void convolve_strip(const Tile& in, const Tile& out, const Quad<T>* packed,
+                                                        Quad<T>* arena, Span rows, Divider strips, int turn) {
+    const Layer layer = in.layer;
+    const auto [line, col] = divide(turn * kWarp + lane(), out.live_cols);
+    const auto [any_quad, strip] = divide(line, strips);
+    const int quad = min(any_quad, quads(layer.outputs) - 1), first = rows.begin + strip * Rows;
+    const int top = min(first, rows.end - Rows);                // the last strip moves up to fit
+    const int overlap = quad == any_quad ? first - top : Rows;  // rows that another thread stores
+    const Quad<T>* weights = packed + quad * direct_stride(layer);
+    const Quad<T>* source = arena + in.places.input + (top * in.pitch + col) * layer.stride;
+    Quad<T>* target = arena + out.live_origin + quad * out.plane + top * out.pitch + col;
+    Quad<T> sums[Rows];
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) sums[r] = weights[units(layer) * kQuad];
+    int left = layer.kernel;
 #pragma unroll 1
-    for (int base = dealer.first_item(blocks_of(items, kWarp)) * kWarp; base < items; base += blockDim.x) {
-      const auto [line, col] = divide(min(base + lane(), items - 1), out.live_cols);
-      const int quad = line < strips ? 0 : unsigned(line) / strips;
-      const int first = rows.begin + (line - quad * strips) * Rows;
-      const int top = min(first, rows.end - Rows);  // the last strip moves up to fit
-      const Quad<T>* weights = packed + quad * direct_stride(layer);
-      const Quad<T>* source = arena + in.places.input + (top * in.pitch + col) * layer.stride;
-      const int target = out.live_origin + quad * out.plane + top * out.pitch + col;
-      const int overlap = base + lane() < items ? first - top : Rows;  // rows that another thread stores
-      Quad<T> sums[Rows];
+    do {  // the last two batches of taps are about equal
+      const int taps = in.layer.stride > 1 ? 1 : left <= kMostTaps ? left : min(int{kMostTaps}, (left + 1) >> 1);
+      add_some_taps(taps, sums, in, source, weights);
+      source += taps * in.pitch, weights += taps * kQuad, left -= taps;
+    } while (left > 0);
+    const int pitch = out.pitch;
 #pragma unroll
-      for (int r = 0; r < Rows; ++r) sums[r] = weights[units(layer) * kQuad];
-      int left = in.layer.kernel;
-#pragma unroll 1
-      do {  // the last two batches of taps are about equal
-        const int taps = in.layer.stride > 1 ? 1 : left <= kMostTaps ? left : min(int{kMostTaps}, (left + 1) / 2);
-        add_some_taps(taps, sums, in, source, weights);
-        source += taps * in.pitch, weights += taps * kQuad, left -= taps;
-      } while (left > 0);
-      const int pitch = out.pitch;
+    for (int r = 0; r < Rows; ++r, target += pitch) {
 #pragma unroll
-      for (int r = 0; r < Rows; ++r) {
-#pragma unroll
-        for (int o = 0; o < kQuad; ++o) sums[r].v[o] = relu(sums[r].v[o]);
-        if (r >= overlap) arena[target + r * pitch] = sums[r];
-      }
+      for (int o = 0; o < kQuad; ++o) sums[r].v[o] = relu(sums[r].v[o]);
+      if (r >= overlap) *target = sums[r];
     }
   }
 };

@@ -11,10 +11,19 @@ namespace {
 struct Forward {
   Problem problem;
   Keys keys;
-  Size last_map;
   Stage first_stage;
   int64_t first_job;
 };
+
+__device__ Job find_job(const Forward& p) {
+  const Problem& problem = p.problem;
+  const int64_t job = p.first_job + blockIdx.x, network = job / problem.cell_count();
+  const int64_t turned = network / problem.groups, image = turned / problem.view_count;
+  const int group = network - turned * problem.groups, view = turned - image * problem.view_count;
+  await_previous_grid();
+  return {image, problem.first_result(image, view, group), view, group,
+          scored_window(problem, p.first_stage, problem.views[view], job - network * problem.cell_count())};
+}
 
 // A warp scores `Heads` heads on its share of the last tile.
 template <int Heads, class T>
@@ -73,9 +82,8 @@ __device__ void read_out(const Forward& p, const Quad<T>* packed, Quad<T>* arena
     }
     if (lane() < min(Heads, p.problem.heads - first_head)) {
       const auto [row, col] = divide(my_pixel, tile.live_cols);
-      const Word position = (Word(job.view) * p.last_map.rows + tile.live.rows.begin + row) * p.last_map.cols +
-                            tile.live.cols.begin + col;
-      p.keys.offer(job.first_result + first_head + lane(), {my_best, position});
+      p.keys.offer(job.first_result + first_head + lane(), my_best, job.view, tile.live.rows.begin + row,
+                   tile.live.cols.begin + col);
     }
   }
 }
@@ -88,69 +96,39 @@ __global__ void __launch_bounds__(kMaxThreads * sizeof(float) / sizeof(typename 
   Quad<T>* arena = shared_memory<Quad<T>>();
 
   // 1. Find the job.
-  const int64_t job = p.first_job + blockIdx.x, network = job / problem.cell_count();
-  const int64_t turned = network / problem.groups, image = turned / problem.view_count;
-  const int group = network - turned * problem.groups, view = turned - image * problem.view_count;
   release_next_grid();
+  if (warp() == 0) lay_out_arena<Engine>(problem, find_job(p), arena);
   await_previous_grid();
-  const Window window =
-      scored_window(problem, p.first_stage, problem.views[view], job - network * problem.cell_count());
+  __syncthreads();
 
   // 2. Run the layers.
-  const Quad<T>* weights = static_cast<const Quad<T>*>(problem.packed) + int64_t{group} * problem.packed_size;
+  const Quad<T>* weights = group_weights<T>(problem, job_in(arena).group);
   if constexpr (!Engine::kTensorCores) {
     start_copying(weights, problem.packed_size, arena + problem.staged_weights);
     weights = arena + problem.staged_weights;
   }
-  run_network<Engine, false>(
-      problem, {image, problem.first_result(image, view, group), view, window}, [=](int) { return weights; }, arena);
+  run_network<Engine, false>(problem, [=](int) { return weights; }, arena);
 
   // 3. Score.
   if (problem.heads == 1) return read_out<1>(p, weights, arena);
   read_out<kQuad>(p, weights, arena);
 }
 
-struct Finish {
-  Keys keys;
-  Size last_map;
-  int64_t results;
-  void* values;      // (results)
-  int64_t* indices;  // (results, 3)
-};
-
-template <class T>
-__global__ void finish_kernel(const Finish p) {
-  await_previous_grid();
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < p.results;
-       i += int64_t{gridDim.x} * blockDim.x) {
-    const Candidate winner = p.keys.winner(i);
-    const Word line = winner.position / p.last_map.cols;
-    unrank(winner.rank, static_cast<T*>(p.values)[i]);
-    p.indices[3 * i] = line / p.last_map.rows;
-    p.indices[3 * i + 1] = line % p.last_map.rows;
-    p.indices[3 * i + 2] = winner.position % p.last_map.cols;
-  }
-}
-
 }  // namespace
 
 void forward(const Schedule& schedule, const Arguments& arguments, char* workspace, const Queue& queue) {
-  constexpr int kFinishThreads = 128;
   const bool doubles = schedule.request.doubles, early = schedule.request.card.early_starts;
-  const Keys keys{reinterpret_cast<Word*>(workspace + schedule.workspace.keys), schedule.key_words};
-  const Size last_map = schedule.stages.back().input_size;
+  const Keys keys{schedule.key_format, reinterpret_cast<Word*>(workspace + schedule.workspace.keys)};
   const auto kernel = doubles                 ? forward_kernel<FmaEngine<double>>
                       : schedule.tensor_cores ? forward_kernel<TensorEngine<true>>
                                               : forward_kernel<FmaEngine<float>>;
-  Forward p{prepare(schedule, arguments.inputs, workspace, queue), keys, last_map, schedule.stages[0], 0};
+  Forward p{prepare(schedule, arguments.inputs, workspace, queue), keys, schedule.stages[0], 0};
   while (p.first_job < schedule.jobs) {
     const Grid grid{schedule.jobs - p.first_job, schedule.threads, schedule.arena_size * schedule.quad_bytes(), early};
     launch(kernel, "the forward pass", grid, queue, p);
     p.first_job += grid.clamped_blocks();
   }
-  launch(doubles ? finish_kernel<double> : finish_kernel<float>, "reading the maxima",
-         {ceil_div<int64_t>(schedule.results(), kFinishThreads), kFinishThreads, 0, early}, queue,
-         Finish{keys, last_map, schedule.results(), arguments.values, arguments.indices});
+  read_maxima(keys.format, keys.words, schedule.results(), arguments.values, arguments.indices, doubles, early, queue);
 }
 
 }  // namespace rotsym::cuda

@@ -28,6 +28,15 @@ struct Turning {
   void *images, *turned;
 };
 
+// The scores of some images, views and groups, in a window of the last map.
+struct Scores {
+  Results results;
+  int64_t first_image, batch;
+  Span views, groups;
+  Window window;
+  const void* data;  // (batch, views, rows, cols, groups, heads rounded up to quads)
+};
+
 // `workspace` has `schedule.workspace.size` bytes, of any content.
 void forward(const Schedule& schedule, const Arguments& arguments, char* workspace, const Queue& queue);
 
@@ -36,6 +45,14 @@ void backward(const Schedule& schedule, const Arguments& arguments, const Terms&
               const Queue& queue);
 
 void turn(const Turning& turning, const std::vector<View>& views, bool doubles, const Queue& queue);
+
+// Writes the parameters channels last, with every group's channels rounded up to quads.
+void pad_filters(const Plan& plan, const Tensors& inputs, const Tensors& padded, bool doubles, const Queue& queue);
+
+// `keys` start as zeros, and then hold each result's best score so far.
+void offer_maxima(const Scores& scores, const KeyFormat& format, void* keys, bool doubles, const Queue& queue);
+void read_maxima(const KeyFormat& format, void* keys, int64_t results, void* values, int64_t* indices, bool doubles,
+                 bool starts_early, const Queue& queue);
 
 // Fills a workspace's tables, packs the parameters and clears the keys.
 Problem prepare(const Schedule& schedule, const Tensors& inputs, char* workspace, const Queue& queue);

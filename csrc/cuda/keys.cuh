@@ -2,6 +2,7 @@
 // score, NaN above all, and among equals the lowest position.
 #pragma once
 
+#include "cuda/layout.h"
 #include "cuda/platform.cuh"
 
 namespace rotsym::cuda {
@@ -41,11 +42,12 @@ struct Candidate {
 // Starts as zeros. One word holds a 32-bit rank above an inverted 32-bit position, for a plain atomic maximum.
 // Three words hold a rank, a position and a lock.
 struct Keys {
+  KeyFormat format;
   Word* words;
-  int words_each;
 
-  __device__ void offer(int64_t result, const Candidate& candidate) const {
-    if (words_each == 1) {
+  __device__ void offer(int64_t result, Word rank, int view, int row, int col) const {
+    const Candidate candidate{rank, (Word(view) * format.last_map.rows + row) * format.last_map.cols + col};
+    if (format.words == 1) {
       atomicMax(words + result, candidate.rank << 32 | ~unsigned(candidate.position));
       return;
     }
@@ -71,9 +73,16 @@ struct Keys {
     }
   }
 
-  __device__ Candidate winner(int64_t result) const {
-    if (words_each == 1) return {words[result] >> 32, ~unsigned(words[result])};
-    return {words[3 * result], words[3 * result + 1]};
+  // `index` gets the view, the row and the column.
+  template <class T>
+  __device__ void read(int64_t result, T& value, int64_t* index) const {
+    const Word* key = words + format.words * result;
+    const Candidate winner = format.words == 1 ? Candidate{key[0] >> 32, ~unsigned(key[0])} : Candidate{key[0], key[1]};
+    const Word line = winner.position / format.last_map.cols;
+    unrank(winner.rank, value);
+    index[0] = line / format.last_map.rows;
+    index[1] = line % format.last_map.rows;
+    index[2] = winner.position % format.last_map.cols;
   }
 };
 

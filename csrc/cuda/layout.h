@@ -19,6 +19,7 @@ struct alignas(16) Quad {
 
 ROTSYM_SHARED constexpr int blocks_of(int count, int size) { return (unsigned(count) + size - 1) / size; }
 ROTSYM_SHARED constexpr int quads(int channels) { return blocks_of(channels, kQuad); }
+ROTSYM_SHARED constexpr int round_to_quads(int channels) { return quads(channels) * kQuad; }
 ROTSYM_SHARED constexpr int octets(int channels) { return blocks_of(channels, 2 * kQuad); }
 
 // Unit (quad, col, row) has the number (quad * kernel + col) * kernel + row.
@@ -105,6 +106,26 @@ struct Divider {
   unsigned divisor, inverse;
 };
 
+// The FMA engine gives a thread one quad of outputs down a strip of rows. Tall strips come first. Short ones cover the
+// rest: they are half as tall, or single rows in a window so small that it is bound by latency.
+template <class T>
+constexpr int kTallStrip = 32 / sizeof(T);
+
+struct alignas(16) Strips {
+  int tall_rows, short_height;
+  int tall_warps, warps;  // how many warps' worth of tall strips there are, and of all
+
+  Strips() = default;
+  // `columns` counts those of every quad.
+  ROTSYM_SHARED Strips(int rows, int columns, int tall_height, int most_tall, int threads) {
+    const bool single = rows < tall_height / 2 || 2 * rows * columns <= 3 * threads;
+    tall_rows = single || rows < tall_height ? 0 : rows < most_tall * tall_height ? rows : most_tall * tall_height;
+    short_height = single ? 1 : tall_height / 2;
+    tall_warps = blocks_of(blocks_of(tall_rows, tall_height) * columns, kWarp);
+    warps = tall_warps + blocks_of((single ? rows : blocks_of(rows - tall_rows, tall_height / 2)) * columns, kWarp);
+  }
+};
+
 // The part of a layer's input that one block holds, as [quad][row][col], and the layer that reads it.
 struct alignas(16) Tile {
   Layer layer;
@@ -114,21 +135,24 @@ struct alignas(16) Tile {
   int pitch, plane;
   int live_origin;
   Divider live_cols;
+  Strips strips;  // over the layer's output
+  Divider tall_strips, short_strips;
 };
 
 // What a block is working on. It lies in the arena, to leave the registers to the layers.
 struct Job {
   int64_t image, first_result;
-  int view;
+  int view, group;
   Window window;  // of the last map
   // Backward only.
   Span heads;
   int64_t number;  // among its group's
-  int group, worker;
+  int worker;
 };
 
-// An arena starts with two constant quads and the job, and then holds a `Tile` for each stage.
-constexpr int kZeroQuad = 0, kOneQuad = 1, kJobQuad = 2, kTileTable = kJobQuad + blocks_of(sizeof(Job), 16);
+// An arena starts with two constant quads, the job and its view, and then holds a `Tile` for each stage.
+constexpr int kZeroQuad = 0, kOneQuad = 1, kJobQuad = 2, kViewQuad = kJobQuad + blocks_of(sizeof(Job), 16);
+constexpr int kTileTable = kViewQuad + blocks_of(sizeof(View), 16);
 
 // A winner of a backward job.
 template <class T>
@@ -137,11 +161,33 @@ struct Winner {
   T grad;
 };
 
-// What every kernel of a call knows.
-struct Problem {
-  Canvas canvas;
-  int view_count, groups, heads, depth;
+// How a call's results are numbered.
+struct Results {
+  int view_count, groups, heads;
   bool per_view;
+
+  static Results of(const Plan& plan) { return {plan.view_count(), plan.groups, plan.heads, plan.per_view}; }
+  // The offset in `values` of a group's first head.
+  ROTSYM_SHARED int64_t first_result(int64_t image, int view, int group) const {
+    return ((per_view ? image * view_count + view : image) * groups + group) * heads;
+  }
+};
+
+// How the best score so far of a result is kept, with its position.
+struct KeyFormat {
+  Size last_map;
+  int words;  // of 64 bits: 1 where both fit in one, else 3
+
+  static KeyFormat of(const Plan& plan, bool wide) {
+    const Size last = plan.maps.back();
+    return {last, wide || double(plan.view_count()) * last.rows * last.cols >= UINT32_MAX ? 3 : 1};
+  }
+};
+
+// What every kernel of a call knows.
+struct Problem : Results {
+  Canvas canvas;
+  int depth;
   Window scored;
   Size cell, cells;    // a block scores one cell of the last map at a time; `cells` of them cover `scored`
   int packed_size;     // of one group
@@ -156,10 +202,6 @@ struct Problem {
     const int top = scored.rows.begin + index / cells.cols * cell.rows;
     const int left = scored.cols.begin + index % cells.cols * cell.cols;
     return {Span{top, top + cell.rows}.clipped(scored.rows), Span{left, left + cell.cols}.clipped(scored.cols)};
-  }
-  // The offset in `values` of a group's first head.
-  ROTSYM_SHARED int64_t first_result(int64_t image, int view, int group) const {
-    return ((per_view ? image * view_count + view : image) * groups + group) * heads;
   }
 };
 
@@ -177,15 +219,6 @@ ROTSYM_SHARED inline Window scored_window(const Problem& problem, const Stage& f
   if (!within(rows, canvas.rows) || !within(cols, canvas.cols)) return window;
   if (!canvas.misses(view, rows, cols)) return window;
   return {{window.rows.begin, window.rows.begin + 1}, {window.cols.begin, window.cols.begin + 1}};
-}
-
-// The FMA engine gives a thread a strip of this many rows, or of half as many at the bottom of a tile.
-template <class T>
-constexpr int kTallStrip = 32 / sizeof(T);
-
-// A small window is bound by latency, and is better spread over all threads, one pixel each.
-ROTSYM_SHARED constexpr bool single_rows(int rows, int columns, int strip, int threads) {
-  return rows < strip / 2 || 2 * rows * columns <= 3 * threads;
 }
 
 // The tensor-core engine packs addresses, and pairs of coordinates, into 32 bits.

@@ -1,7 +1,7 @@
 // Between the caller's tensors and the packed layouts: parameters on the way in, their gradients on the way out.
 #include "cuda/kernels.h"
 #include "cuda/rows.h"
-#include "cuda/tiles.cuh"
+#include "cuda/warps.cuh"
 
 namespace rotsym::cuda {
 namespace {

@@ -75,13 +75,7 @@ class Planner {
     trial_ = {};
     trial_.request = request;
     trial_.stages = stages_;
-    trial_.problem = {plan.canvas,
-                      plan.view_count(),
-                      plan.groups,
-                      plan.heads,
-                      plan.depth(),
-                      plan.per_view,
-                      {plan.scored_rows(), plan.scored_cols()}};
+    trial_.problem = {Results::of(plan), plan.canvas, plan.depth(), {plan.scored_rows(), plan.scored_cols()}};
   }
 
   std::optional<Schedule> best() {
@@ -274,8 +268,7 @@ class Planner {
 
   void lay_out_workspace(Schedule& schedule) const {
     schedule.views = plan_.views;
-    const double positions = double(plan_.view_count()) * plan_.maps.back().rows * plan_.maps.back().cols;
-    schedule.key_words = request_.doubles || positions >= UINT_MAX || request_.overrides.wide_keys ? 3 : 1;
+    schedule.key_format = KeyFormat::of(plan_, request_.doubles || request_.overrides.wide_keys);
     int64_t end = 0;
     const auto take = [&](int64_t bytes) { return std::exchange(end, end + ceil_div<int64_t>(bytes, 256) * 256); };
     const int64_t quad = schedule.quad_bytes();
@@ -283,7 +276,7 @@ class Planner {
     parts.views = take(plan_.views.size() * sizeof(View));
     parts.stages = take(stages_.size() * sizeof(Stage));
     parts.packed = take(quad * (int64_t{plan_.groups} * schedule.problem.packed_size + kFragmentSlack));
-    parts.keys = take(backward_ ? 0 : schedule.results() * schedule.key_words * sizeof(uint64_t));
+    parts.keys = take(backward_ ? 0 : schedule.results() * schedule.key_format.words * sizeof(uint64_t));
     parts.partials = take(backward_ ? quad * plan_.groups * schedule.workers * schedule.partial_size : 0);
     parts.scratch = take(quad * schedule.blocks * schedule.scratch_size);
     parts.size = end;

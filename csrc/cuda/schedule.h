@@ -54,7 +54,7 @@ struct Schedule {
   int64_t jobs;    // forward: of all groups; backward: of each
   Workspace workspace;
 
-  int key_words;  // forward: 1 where a score and its position fit in 64 bits, else 3
+  KeyFormat key_format;  // forward only
 
   // Backward only. A job is one winner, or else all the winners in one cell of one view.
   bool by_winner;

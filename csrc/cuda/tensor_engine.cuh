@@ -14,6 +14,8 @@ struct TensorEngine {
   // The tensor cores would truncate, which biases every sum.
   __device__ static float operand(float value) { return round_to_tf32(value); }
 
+  __device__ static void share_out(const Window&, Tile&) {}
+
   // out = relu(conv(in)), over the live part of `out`.
   template <bool Backward>
   __device__ static void convolve(const Tile& in, const Tile& out, const Quad<float>* weights, Quad<float>* arena,

@@ -1,59 +1,9 @@
 // What both passes do to a block's arena: lay out the tiles, gather the view, and run the layers.
 #pragma once
 
-#include "cuda/layout.h"
-#include "cuda/platform.cuh"
+#include "cuda/warps.cuh"
 
 namespace rotsym::cuda {
-
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
-// The shuffle shows the compiler that all lanes agree, so loops over a warp's items can use uniform registers.
-__device__ __forceinline__ int warp() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0); }
-__device__ __forceinline__ int warps() { return blockDim.x / kWarp; }
-
-template <class Unsigned>
-__device__ __forceinline__ Unsigned warp_max(Unsigned value) {
-  for (int distance = kWarp / 2; distance > 0; distance /= 2)
-    value = max(value, __shfl_xor_sync(kWholeWarp, value, distance));
-  return value;
-}
-#if __CUDA_ARCH__ >= 800
-__device__ __forceinline__ unsigned warp_max(unsigned value) { return __reduce_max_sync(kWholeWarp, value); }
-#endif
-
-struct Division {
-  int quotient, rest;
-};
-
-__device__ __forceinline__ Divider divider(unsigned by) { return {by, 0xffffffffu / by}; }
-
-// Quicker to make, and right for quotients below 2^20.
-__device__ __forceinline__ Divider small_divider(unsigned by) {
-  return {by, unsigned(__fdividef(0x1p32f - 0x1p11f, by))};
-}
-
-__device__ __forceinline__ Division divide(int number, Divider by) {
-  const unsigned quotient = __umulhi(number, by.inverse);  // right, or one too small
-  const unsigned rest = number - quotient * by.divisor;
-  return rest < by.divisor ? Division{int(quotient), int(rest)} : Division{int(quotient + 1), int(rest - by.divisor)};
-}
-
-// Deals items to a block's warps. Each deal starts at the warp after the one where the last ended, so that the odd
-// item does not always fall to the same scheduler. Block sizes are powers of two.
-class Dealer {
- public:
-  __device__ Dealer() : next_(warp() - blockIdx.x) {}
-
-  // This warp's first item, of `count`; it then takes every `warps()`-th.
-  __device__ int first_item(int count) {
-    const int item = next_ & (warps() - 1);
-    next_ -= count;
-    return item;
-  }
-
- private:
-  unsigned next_;
-};
 
 // The offset in a tile of what a unit reads for the first output.
 class UnitOffsets {
@@ -83,33 +33,44 @@ __device__ __forceinline__ Job& job_in(Quad<T>* arena) {
   return *reinterpret_cast<Job*>(arena + kJobQuad);
 }
 template <class T>
+__device__ __forceinline__ View& view_in(Quad<T>* arena) {
+  return *reinterpret_cast<View*>(arena + kViewQuad);
+}
+template <class T>
 __device__ __forceinline__ Tile* tiles_in(Quad<T>* arena) {
   return reinterpret_cast<Tile*>(arena + kTileTable);
 }
 
-// Writes the constants, the job and its table of tiles.
 template <class T>
+__device__ __forceinline__ const Quad<T>* group_weights(const Problem& problem, int group) {
+  return static_cast<const Quad<T>*>(problem.packed) + int64_t{group} * problem.packed_size;
+}
+
+// One warp writes the constants, the job and its table of tiles, with all that the others would each work out alike.
+template <class Engine, class T>
 __device__ void lay_out_arena(const Problem& problem, const Job& job, Quad<T>* arena) {
-  if (threadIdx.x == 0) {
+  if (lane() == 0) {
     job_in(arena) = job;
+    view_in(arena) = problem.views[job.view];
     arena[kZeroQuad] = {};
     arena[kOneQuad] = {{1, 0, 0, 0}};
   }
-  for (int l = threadIdx.x; l <= problem.depth; l += blockDim.x) {
+  for (int l = lane(); l <= problem.depth; l += kWarp) {
     const Stage stage = problem.stages[l];
     const Window outputs = stage.reach.of(job.window);
     const Window frame{stage.layer.reads(outputs.rows), stage.layer.reads(outputs.cols)};
     const Window live{frame.rows.clipped({0, stage.input_size.rows}), frame.cols.clipped({0, stage.input_size.cols})};
     const int pitch = frame.cols.size();
     const int margin = (live.rows.begin - frame.rows.begin) * pitch + live.cols.begin - frame.cols.begin;
-    const Tile tile{stage.layer,
-                    frame,
-                    live,
-                    stage.places,
-                    pitch,
-                    plane_size(frame.area()),
-                    stage.places.input + margin,
-                    divider(live.cols.size())};
+    Tile tile{stage.layer,
+              frame,
+              live,
+              stage.places,
+              pitch,
+              plane_size(frame.area()),
+              stage.places.input + margin,
+              divider(live.cols.size())};
+    Engine::share_out(outputs, tile);
     tiles_in(arena)[l] = tile;
   }
 }
@@ -129,22 +90,24 @@ __device__ void start_copying(const Quad<T>* from, int count, Quad<T>* to) {
     start_copy(reinterpret_cast<const T*>(from) + i, reinterpret_cast<T*>(to) + i);
 }
 
+// A warp clears a plane. The deal goes on from the layer's own, so this falls to the warps that had least to do.
 template <class T>
-__device__ void clear_padding(const Tile& tile, Quad<T>* arena) {
-  const int rows = tile.live.rows.size(), cols = tile.live.cols.size(), pitch = tile.pitch;
-  const int area = tile.frame.area();
-  if (rows * cols == area) return;
-  const int above = (tile.live.rows.begin - tile.frame.rows.begin) * pitch;
-  const int left = tile.live.cols.begin - tile.frame.cols.begin;
+__device__ void clear_padding(const Tile& tile, Quad<T>* arena, Dealer dealer) {
+  const int planes = quads(tile.layer.inputs);
 #pragma unroll 1
-  for (int quad = 0; quad < quads(tile.layer.inputs); ++quad) {
+  for (int quad = dealer.first_item(planes); quad < planes; quad += warps()) {
+    const int rows = tile.live.rows.size(), cols = tile.live.cols.size(), pitch = tile.pitch;
+    const int area = tile.frame.area();
+    if (rows * cols == area) return;
+    const int above = (tile.live.rows.begin - tile.frame.rows.begin) * pitch;
+    const int left = tile.live.cols.begin - tile.frame.cols.begin;
     Quad<T>* plane = arena + tile.places.input + quad * tile.plane;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < area - rows * pitch; i += blockDim.x) plane[i < above ? i : i + rows * pitch] = {};
+    for (int i = lane(); i < area - rows * pitch; i += kWarp) plane[i < above ? i : i + rows * pitch] = {};
 #pragma unroll 1
-    for (int row = blockDim.x - 1 - threadIdx.x; row < rows; row += blockDim.x)
+    for (int i = 0; i < pitch - cols; ++i)
 #pragma unroll 1
-      for (int i = 0; i < pitch - cols; ++i) plane[above + row * pitch + (i < left ? i : i + cols)] = {};
+      for (int row = lane(); row < rows; row += kWarp) plane[above + row * pitch + (i < left ? i : i + cols)] = {};
   }
 }
 
@@ -217,20 +180,18 @@ __device__ void gather(const Problem& problem, int64_t image, const View& view, 
   }
 }
 
-// Fills every tile in turn, up to the last map. The block is synchronised on return.
+// Fills every tile of an arena that is laid out, up to the last map. The block is synchronised on return.
 // `read_layer(l)` is called when tile l is complete, and gives the group's packed parameters.
 template <class Engine, bool Backward, class ReadLayer, class T>
-__device__ void run_network(const Problem& problem, const Job& job, ReadLayer read_layer, Quad<T>* arena) {
+__device__ void run_network(const Problem& problem, ReadLayer read_layer, Quad<T>* arena) {
   const Tile* tiles = tiles_in(arena);
-  const View view = problem.views[job.view];
-  lay_out_arena(problem, job, arena);
-  __syncthreads();
-  gather<Engine>(problem, job.image, view, tiles[0], arena);
+  const View view = view_in(arena);
+  gather<Engine>(problem, job_in(arena).image, view, tiles[0], arena);
   await_copies();  // of the weights
   Dealer dealer;
 #pragma unroll 1
   for (int l = 0;; ++l) {
-    clear_padding(tiles[l], arena);
+    clear_padding(tiles[l], arena, dealer);
     __syncthreads();
     if (l == problem.depth) return;
     Engine::template convolve<Backward>(tiles[l], tiles[l + 1], read_layer(l) + tiles[l].places.weights, arena, dealer);

@@ -52,7 +52,7 @@ def build(sanitize=False, mutant=None):
         (SHIM / "runtime.cpp", ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]),
         (SOURCES / "cuda/schedule.cpp", ["-O1"]),
         (SOURCES / "cuda/forward.cu", [*kernel, *([f"-I{mutant}"] if mutant else [])]),
-        *((SOURCES / f"cuda/{name}.cu", kernel) for name in ("backward", "backward_general", "parameters", "turn")),
+        *((path, kernel) for path in sorted(SOURCES.glob("cuda/*.cu")) if path.stem not in ("forward", "card")),
     ]
     with ThreadPoolExecutor(int(os.environ.get("OMP_NUM_THREADS", os.cpu_count()))) as pool:
         objects = list(pool.map(lambda unit: _compile(*unit), units))

@@ -11,11 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import reference
-from .library import FUSED, FUSED_BACKWARD, LIBRARY, ROTATE, ROTATE_BACKWARD, as_options, as_views
+from . import library, reference
+from .library import FUSED, FUSED_BACKWARD, LIBRARY, ROTATE, ROTATE_BACKWARD, as_options, as_views, below_autograd
 from .options import Options, Views
-
-below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
 class _Function(torch.autograd.Function):
@@ -76,17 +74,19 @@ class RotateBackward(_Function):
 class Fused(_Function):
     @staticmethod
     def forward(options: Options, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        with below_autograd():
-            return FUSED(inputs, *options)
+        return library.fused_forward(inputs, options)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.options = inputs[0]
         ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)  # zeros for the indices would take a kernel of their own
         ctx.save_for_backward(output[1], *inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Any:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         indices, *inputs = ctx.saved_tensors
         needed = ctx.needs_input_grad[1:]
         run = FusedBackward.run if torch.is_grad_enabled() or forward_mode() else FusedBackward.forward
@@ -97,8 +97,7 @@ class Fused(_Function):
 class FusedBackward(_Function):
     @staticmethod
     def forward(options: Options, needed: Sequence[bool], indices: Tensor, grad: Tensor, *inputs: Tensor) -> Any:
-        with below_autograd():
-            return tuple(FUSED_BACKWARD(grad, indices, inputs, needed, *options))
+        return tuple(library.fused_backward(grad, indices, inputs, needed, options))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -8,13 +8,9 @@ from torch import Tensor
 from .. import _native
 from . import cuda_cudnn
 from .cpu import dense, narrowed
-from .cuda_device import Gpu, gpu_at
+from .cuda_device import Gpu, addresses, gpu_at
 from .options import Options, Views
 from .plan import native_views, turned_shape, values_shape
-
-
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def forward(
@@ -23,15 +19,14 @@ def forward(
     data, shape = dense(inputs), values_shape(inputs, options)
     images = data[0]
     gpu = gpu or gpu_at(images.get_device())
+    values, indices = images.new_empty(shape), images.new_empty((*shape, 3), dtype=torch.int64)
     if not shape[0]:
-        return inputs[0].new_empty(shape), images.new_empty((*shape, 3), dtype=torch.int64)
-    schedule = gpu.forward_schedule(plan, images)
-    if schedule is None:
-        values, indices = cuda_cudnn.forward(plan, data, options, gpu)
+        pass
+    elif (schedule := gpu.forward_schedule(plan, images)) is None:
+        cuda_cudnn.forward(plan, data, values, indices, options, gpu)
     else:
-        values, indices = images.new_empty(shape), images.new_empty((*shape, 3), dtype=torch.int64)
         workspace = images.new_empty(schedule.workspace_bytes, dtype=torch.uint8)
-        gpu.launch(gpu.kernels.forward, images, schedule, _addresses(data), *_addresses([values, indices, workspace]))
+        gpu.launch(gpu.kernels.forward, images, schedule, addresses(data), *addresses([values, indices, workspace]))
     return narrowed(values, inputs[0].dtype), indices
 
 
@@ -51,7 +46,10 @@ def backward(
     images, indices = data[0], indices.contiguous()
     gpu = gpu or gpu_at(images.get_device())
     schedule = gpu.backward_schedule(plan, images)
-    grads = [tensor.new_empty(tensor.shape) if need else None for tensor, need in zip(data, needed, strict=True)]
+    grads = [
+        torch.empty_like(x, memory_format=torch.contiguous_format) if need else None
+        for x, need in zip(data, needed, strict=True)
+    ]
     image_grad = None if grads[0] is None else grads[0].zero_().view(-1)
 
     # Atomic additions to the images' gradient come in any order. Torch's own `index_put_` can keep one.
@@ -62,8 +60,8 @@ def backward(
 
     workspace = images.new_empty(schedule.workspace_bytes, dtype=torch.uint8)
     sources, targets = (
-        (_addresses(data), *_addresses([grad, indices])),
-        (_addresses(grads), _addresses([terms, offsets])),
+        (addresses(data), *addresses([grad, indices])),
+        (addresses(grads), addresses([terms, offsets])),
     )
     gpu.launch(gpu.kernels.backward, images, schedule, *sources, *targets, workspace.data_ptr())
     if image_grad is not None and terms is not None and offsets is not None:
@@ -73,8 +71,8 @@ def backward(
 
 def _turn(images: Tensor, turned: Tensor, views: Views, backward: bool, gpu: Gpu | None) -> None:
     gpu = gpu or gpu_at(images.get_device())
-    flags, addresses = (backward, images.dtype is torch.float64), _addresses([images, turned])
-    gpu.launch(gpu.kernels.rotate, images, *native_views(images.shape, views), images.shape[0], *flags, *addresses)
+    flags, data = (backward, images.dtype is torch.float64), addresses([images, turned])
+    gpu.launch(gpu.kernels.rotate, images, *native_views(images.shape, views), images.shape[0], *flags, *data)
 
 
 def rotate(images: Tensor, views: Views, gpu: Gpu | None = None) -> Tensor:

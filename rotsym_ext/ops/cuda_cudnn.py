@@ -1,12 +1,16 @@
 """The forward pass through cuDNN, for networks too wide or deep for the fused kernel.
 
 It works through the images, views and rows in chunks of bounded size, channels last. Each layer computes only what
-the bound needs, and nothing is kept for the backward pass.
+the bound needs, and nothing is kept for the backward pass. Our own kernels turn the images, round all channels up to
+quads, and take the maxima.
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +18,7 @@ from torch import Tensor
 
 from .. import _native
 from .checks import split_inputs
-from .cuda_device import Gpu
+from .cuda_device import Gpu, addresses
 from .options import Options, view_count
 
 CHUNK_BYTES = 1 << 27  # of the largest map
@@ -35,75 +39,63 @@ def _layer(maps: Tensor, weight: Tensor, bias: Tensor, stride: int, padding: Seq
     return F.conv2d(maps, weight, bias, stride, (top, left), groups=groups).relu_()
 
 
-class _Network:
-    def __init__(self, plan: _native.Plan, inputs: Sequence[Tensor], options: Options, gpu: Gpu) -> None:
-        self.plan, self.options, self.gpu = plan, options, gpu
-        images, (first, *later), self.biases, readout = split_inputs(inputs)
-        first = F.pad(first, (0, 0, 0, 0, 0, -images.shape[1] % QUAD))
-        self.weights = [w.contiguous(memory_format=torch.channels_last) for w in (first, *later)]
-        self.readout = readout[:, :, None, None]
-        self.pixel_bytes = max(first.shape[1], *(w.shape[0] for w in (first, *later, readout))) * first.element_size()
-
-    def view_bytes(self, rows: tuple[int, int]) -> int:
-        """A bound on any map's size, for these rows of the last map of one view."""
-        height, width = self.gpu.kernels.band(self.plan, rows)[0].shape
-        return height * width * self.pixel_bytes
-
-    def turn(self, images: Tensor, views: tuple[int, int], window: Any) -> Tensor:
-        count, doubles = images.shape[0], images.dtype is torch.float64
-        turned = images.new_empty(count * (views[1] - views[0]), *window.shape, self.weights[0].shape[1])
-        addresses = images.data_ptr(), turned.data_ptr()
-        self.gpu.launch(self.gpu.kernels.turn, images, self.plan, count, views, window, doubles, *addresses)
-        return turned.permute(0, 3, 1, 2)
-
-    def maxima(self, images: Tensor, views: tuple[int, int], rows: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """Each head's maximum in these rows, and its row-major position among them: (images, views, heads)."""
-        window, paddings = self.gpu.kernels.band(self.plan, rows)
-        maps, groups = self.turn(images, views, window), self.options.groups
-        for r, layer in enumerate(zip(self.weights, self.biases, self.options.strides, paddings, strict=True)):
-            maps = _layer(maps, *layer, groups if r else 1)
-        return F.conv2d(maps, self.readout, groups=groups).flatten(2).unflatten(0, (images.shape[0], -1)).max(3)
+def _in_quads(channels: int) -> int:
+    return channels + -channels % QUAD
 
 
-def _first_maximum(values: Tensor, positions: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
-    best, which = values.max(dim)
-    return best, positions.gather(dim, which.unsqueeze(dim)).squeeze(dim), which
+def _padded(inputs: Sequence[Tensor], groups: int) -> list[Tensor]:
+    """The images as they are, and room for the parameters that `pad_filters` writes."""
+    images, weights, _, readout = split_inputs(inputs)
+    like: dict[str, Any] = {"dtype": images.dtype, "device": images.device}
+    shapes = [(groups * _in_quads(len(w) // groups), _in_quads(w.shape[1]), *w.shape[2:]) for w in (*weights, readout)]
+    shapes[-1] += (1, 1)
+    *filters, last = (torch.empty(shape, memory_format=torch.channels_last, **like) for shape in shapes)
+    return [images, *filters, *(torch.empty(shape[0], **like) for shape in shapes[:-1]), last]
 
 
-def _joined(parts: Sequence[tuple[Tensor, Tensor]], dim: int) -> tuple[Tensor, Tensor]:
-    if len(parts) == 1:
-        return parts[0]
-    return torch.cat([values for values, _ in parts], dim), torch.cat([positions for _, positions in parts], dim)
+class _Band(NamedTuple):
+    rows: tuple[int, int]  # of the last map
+    window: Any  # of the canvas
+    paddings: list[list[int]]  # of each layer
 
 
-def forward(plan: _native.Plan, inputs: Sequence[Tensor], options: Options, gpu: Gpu) -> tuple[Tensor, Tensor]:
-    images, network = inputs[0], _Network(plan, inputs, options, gpu)
-    bound, views = options.bound, view_count(options)
-    rows, cols = (side - 2 * bound for side in gpu.kernels.last_map(plan))
+@functools.lru_cache(maxsize=256)
+def _bands(gpu: Gpu, plan: _native.Plan, bound: int, most_pixels: int) -> tuple[list[_Band], int]:
+    """Bands of rows that cover a view, and how many views of one band have at most `most_pixels` together."""
+    rows = gpu.kernels.last_map(plan)[0] - 2 * bound
 
-    def band_bytes(height: int) -> int:
+    def pixels(height: int) -> int:
         top = bound + (rows - height) // 2
-        return network.view_bytes((top, top + height))
+        return math.prod(gpu.kernels.band(plan, (top, top + height))[0].shape)
 
-    height = max(1, bisect.bisect_right(range(1, rows + 1), CHUNK_BYTES, key=band_bytes))
-    at_once = max(1, CHUNK_BYTES // band_bytes(height))
+    height = max(1, bisect.bisect_right(range(1, rows + 1), most_pixels, key=pixels))
+    bands = [_Band(span, *gpu.kernels.band(plan, span)) for span in _spans(bound, bound + rows, height)]
+    return bands, max(1, most_pixels // pixels(height))
 
-    def whole_views(some: Tensor, span: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        bands = [network.maxima(some, span, band) for band in _spans(bound, bound + rows, height)]
-        if len(bands) == 1:
-            return bands[0]
-        values, positions = (torch.stack(part) for part in zip(*bands, strict=True))
-        values, positions, band = _first_maximum(values, positions, 0)
-        return values, positions + band * (height * cols)
 
+def forward(
+    plan: _native.Plan, inputs: Sequence[Tensor], values: Tensor, indices: Tensor, options: Options, gpu: Gpu
+) -> None:
+    """Fills `values` and `indices`."""
+    kernels, groups, view_total = gpu.kernels, options.groups, view_count(options)
+    images, weights, biases, readout = split_inputs(padded := _padded(inputs, groups))
+    doubles, channels = images.dtype is torch.float64, weights[0].shape[1]
+
+    def launch(kernel: Callable[..., None], *arguments: Any) -> None:
+        gpu.launch(kernel, images, plan, doubles, *arguments)
+
+    launch(kernels.pad_filters, addresses(inputs), addresses(padded))
+    keys = indices.new_zeros(values.numel() * kernels.key_words(plan, doubles))
+    pixel_bytes = max(channels, *(len(w) for w in (*weights, readout))) * images.element_size()
+    bands, at_once = _bands(gpu, plan, options.bound, CHUNK_BYTES // pixel_bytes)
+    chunks = _spans(0, len(images), max(1, at_once // view_total)), _spans(0, view_total, at_once), bands
     with torch.autocast(images.device.type, enabled=False):
-        chunks = images.split(max(1, at_once // views))
-        parts = [_joined([whole_views(some, span) for span in _spans(0, views, at_once)], 1) for some in chunks]
-    values, positions = _joined(parts, 0)
-    if options.per_view:
-        view = torch.arange(views, device=images.device)[:, None].expand_as(positions)
-    else:
-        values, positions, view = _first_maximum(values, positions, 1)
-    return values.contiguous(), torch.stack(
-        [view, positions // cols + bound, positions % cols + bound], -1
-    ).contiguous()
+        for (first, end), views, band in itertools.product(*chunks):
+            maps = images.new_empty((end - first) * (views[1] - views[0]), *band.window.shape, channels)
+            launch(kernels.turn, end - first, views, band.window, images[first].data_ptr(), maps.data_ptr())
+            maps = maps.permute(0, 3, 1, 2)
+            for r, layer in enumerate(zip(weights, biases, options.strides, band.paddings, strict=True)):
+                maps = _layer(maps, *layer, groups if r else 1)
+            maps = F.conv2d(maps, readout, groups=groups).permute(0, 2, 3, 1).contiguous()
+            launch(kernels.offer_maxima, (first, end), views, (0, groups), band.rows, *addresses([maps, keys]))
+    launch(kernels.read_maxima, values.numel(), *addresses([keys, values, indices]))

@@ -3,12 +3,15 @@
 The fused ops take their tensors as one list: images, each layer's weight, each layer's bias, the readout.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from .. import _native
 from . import cpu
@@ -49,36 +52,78 @@ def as_options(fields: Sequence[Any]) -> Options:
     return Options(tuple(angles), flip, expand, fill, bound, tuple(strides), groups, per_view)
 
 
-def _register_kernels(key: str, back_end: ModuleType) -> None:
-    def rotate(images: Tensor, *fields: Any) -> Tensor:
-        check_tensors([images])
-        return back_end.rotate(images, as_views(fields))
-
-    def rotate_backward(grad: Tensor, height: int, width: int, *fields: Any) -> Tensor:
-        check_tensors([grad])
-        views, shape = as_views(fields), torch.Size([grad.shape[0], grad.shape[2], height, width])
-        if grad.shape != turned_shape(shape, views):
-            raise ValueError(f"expected a gradient of shape {turned_shape(shape, views)}, got {tuple(grad.shape)}")
-        return back_end.rotate_backward(grad, shape, views)
-
-    def forward(inputs: list[Tensor], *fields: Any) -> tuple[Tensor, Tensor]:
-        options = as_options(fields)
-        return back_end.forward(checked_plan(inputs, options), inputs, options)
-
-    def backward(grad: Tensor, indices: Tensor, inputs: list[Tensor], needed: list[bool], *fields: Any) -> list[Tensor]:
-        options = as_options(fields)
-        plan = checked_plan(inputs, options)
-        check_winners(grad, indices, inputs, options)
-        return back_end.backward(plan, grad, indices, inputs, needed, options)
-
-    LIBRARY.impl(ROTATE, rotate, key)
-    LIBRARY.impl(ROTATE_BACKWARD, rotate_backward, key)
-    LIBRARY.impl(FUSED, forward, key)
-    LIBRARY.impl(FUSED_BACKWARD, backward, key)
+def _back_end(tensor: Tensor) -> ModuleType:
+    return BACK_ENDS["cuda" if tensor.is_cuda else "cpu"]
 
 
-for _device, _back_end in BACK_ENDS.items():
-    _register_kernels(_device.upper(), _back_end)
+def _rotate(images: Tensor, *fields: Any) -> Tensor:
+    check_tensors([images])
+    return _back_end(images).rotate(images, as_views(fields))
+
+
+def _rotate_backward(grad: Tensor, height: int, width: int, *fields: Any) -> Tensor:
+    check_tensors([grad])
+    views, shape = as_views(fields), torch.Size([grad.shape[0], grad.shape[2], height, width])
+    if grad.shape != turned_shape(shape, views):
+        raise ValueError(f"expected a gradient of shape {turned_shape(shape, views)}, got {tuple(grad.shape)}")
+    return _back_end(grad).rotate_backward(grad, shape, views)
+
+
+def _forward(inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
+    return _back_end(inputs[0]).forward(checked_plan(inputs, options), inputs, options)
+
+
+def _backward(
+    grad: Tensor, indices: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool], options: Options
+) -> list[Tensor]:
+    plan = checked_plan(inputs, options)
+    check_winners(grad, indices, inputs, options)
+    return _back_end(grad).backward(plan, grad, indices, inputs, needed, options)
+
+
+_KEYS = [device.upper() for device in BACK_ENDS]
+for _key in _KEYS:
+    LIBRARY.impl(ROTATE, _rotate, _key)
+    LIBRARY.impl(ROTATE_BACKWARD, _rotate_backward, _key)
+    LIBRARY.impl(FUSED, lambda inputs, *fields: _forward(inputs, as_options(fields)), _key)
+    LIBRARY.impl(FUSED_BACKWARD, lambda g, i, x, needed, *fields: _backward(g, i, x, needed, as_options(fields)), _key)
+
+# As bits, the dispatch keys that stand between no call below autograd and its kernel.
+_PLAIN_KEYS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr()
+        for key in _KEYS
+        for name in (key, f"Autograd{key}", f"Autocast{key}", "ADInplaceOrView", "BackendSelect")
+    ),
+)
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def _unobserved(tensors: Sequence[Tensor]) -> bool:
+    """Whether the dispatcher would do no more than call the kernel: no subclass, mode, transform or profiler."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        keys |= torch._C._dispatch_keys(tensor).raw_repr()
+    return not (keys & ~_PLAIN_KEYS or has_torch_function(tensors) or torch._C._autograd._profiler_enabled())
+
+
+def fused_forward(inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
+    """`FUSED` below autograd. The dispatcher is left out where it can be, as it takes longer than a small kernel."""
+    if _unobserved(inputs):
+        return _forward(inputs, options)
+    with below_autograd():
+        return FUSED(inputs, *options)
+
+
+def fused_backward(
+    grad: Tensor, indices: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool], options: Options
+) -> list[Tensor]:
+    """`FUSED_BACKWARD`, likewise."""
+    if _unobserved((grad, indices, *inputs)):
+        return _backward(grad, indices, inputs, needed, options)
+    with below_autograd():
+        return FUSED_BACKWARD(grad, indices, inputs, needed, *options)
 
 
 @torch.library.register_fake(ROTATE, lib=LIBRARY)
