@@ -21,13 +21,12 @@ class Backward {
         chosen_(winograd_layers(plan, arguments, threads_, windows_.block(),
                                 static_cast<double>(windows_.bundles()) / plan.groups,
                                 [&](int l) { return suits_winograd(l); })),
-        direct_(plan, arguments.inputs, threads_, [&](int l) { return l < plan.depth() && !chosen_[l]; }),
-        transposed_(plan, arguments.inputs, threads_,
-                    [&](int l) { return lowest_ <= l && l < plan.depth() && !chosen_[l]; }),
-        winograd_(plan, arguments.inputs, threads_, [&](int l) { return chosen_[l]; }),
-        adjoint_(plan, arguments.inputs, threads_, [&](int l) { return chosen_[l]; }) {
+        packed_(plan, arguments.inputs, threads_,
+                [&](int l) { return Forms::Wanted{l < plan.depth() && !chosen_[l], chosen_[l] != 0, l >= lowest_}; }) {
     for (int l = 0; l < plan.depth(); ++l) {
-      const ptrdiff_t weights = !grads_.weights[l] ? 0 : chosen_[l] ? adjoint_[0][l]->sums() : plan.layers[l].weights();
+      const ptrdiff_t weights = !grads_.weights[l] ? 0
+                                : chosen_[l]       ? packed_[0][l].adjoint->sums()
+                                                   : plan.layers[l].weights();
       offsets_.push_back(offsets_.back() + plan.layers[l].outputs + weights);
     }
     offsets_.push_back(offsets_.back() + plan.readout().weights());
@@ -36,8 +35,8 @@ class Backward {
   void run() {
     const ptrdiff_t size = offsets_.back();
     Scratch shared;
-    Real* totals = shared.take<Real>(plan_.groups * size);
-    std::fill_n(totals, plan_.groups * size, Real{0});
+    Real* totals = shared.take<Real>(plan_.groups * size + Matrices::kSlack);
+    std::fill_n(totals, plan_.groups * size + Matrices::kSlack, Real{0});
     Real* grad_images = static_cast<Real*>(grads_.images);
     if (grad_images) std::fill_n(grad_images, arguments_.batch * plan_.canvas.channels * plan_.canvas.plane(), Real{0});
 
@@ -45,7 +44,7 @@ class Backward {
       Scratch own;
       Real* sums = own.take<Real>(size + kPerRegister);
       Gather gather(plan_, arguments_.inputs.images);
-      if (windows_.whole_views() && arguments_.batch >= kLanes) gather.reserve(own);
+      if (windows_.boxed() && plan_.per_view && arguments_.batch >= kLanes) gather.reserve(own);
       Bundle bundle;
       std::vector<Seed> seeds;
       for (int64_t index; queue.next(index);) {
@@ -54,17 +53,19 @@ class Backward {
         gather.select(bundle);
         const AdjointNetwork layers = network(group, sums);
         Scratch scratch;
-        const Rows grad = Propagation(plan_, bundle, gather, layers, lowest_, scratch).run(seeds, windows_.sparse());
+        Planting planting(plan_, bundle, layers, seeds, windows_.sparse(), scratch);
+        const Rows grad = Propagation(plan_, bundle, gather, layers, planting, lowest_, scratch).run();
         queue.in_order(index, [&] {
-          for (ptrdiff_t i = 0; i < size; ++i) totals[group * size + i] += sums[i];
+          add_scaled(1, sums, size, totals + group * size);
           if (grad_images) scatter(plan_, bundle, grad, grad_images);
         });
       }
     });
-    threads_.worth(2.0 * plan_.groups * size).for_each(int64_t{plan_.groups} * (plan_.depth() + 1), [&](int64_t i) {
-      const int group = static_cast<int>(i % plan_.groups);
-      write(group, static_cast<int>(i / plan_.groups), totals + group * size);
-    });
+    threads_.worth(static_cast<double>(plan_.groups) * size)
+        .for_each(int64_t{plan_.groups} * (plan_.depth() + 1), [&](int64_t i) {
+          const int group = static_cast<int>(i % plan_.groups);
+          write(group, static_cast<int>(i / plan_.groups), totals + group * size);
+        });
   }
 
  private:
@@ -85,13 +86,13 @@ class Backward {
       return digits == std::trunc(digits);
     };
     const Real* bias = static_cast<const Real*>(arguments_.inputs.biases[l]);
-    return plan_.layers[l].stride == 1 && !(windows_.sparse() && l == plan_.depth() - 1) &&
+    return !(windows_.sparse() && l == plan_.depth() - 1) &&
            std::none_of(bias, bias + int64_t{plan_.groups} * plan_.layers[l].outputs, round);
   }
 
   AdjointNetwork network(int group, Real* sums) const {
     const Real* readout = Parameters(plan_, arguments_.inputs, group, plan_.depth()).weights;
-    AdjointNetwork network{{direct_[group], winograd_[group]}, transposed_[group], adjoint_[group], readout, {}, {}};
+    AdjointNetwork network{packed_[group], readout, {}, {}};
     for (int l = 0; l < plan_.depth(); ++l) {
       network.bias_sums.push_back(sums + offsets_[l]);
       network.weight_sums.push_back(grads_.weights[l] ? sums + offsets_[l] + plan_.layers[l].outputs : nullptr);
@@ -101,26 +102,19 @@ class Backward {
   }
 
   // Copies one layer of one group's sums into the gradient tensors, in their layout.
-  void write(int group, int l, const Real* sums) const {
-    const Parameters shape(plan_, arguments_.inputs, group, l);
-    const Layer& layer = shape.layer;
-    const bool readout = l == plan_.depth();
+  void write(int group, int l, Real* sums) const {
+    const Parameters grad(plan_, grads_, group, l);
+    const Layer& layer = grad.layer;
     sums += offsets_[l];
-    if (!readout && grads_.biases[l])
-      std::copy_n(sums, layer.outputs, static_cast<Real*>(grads_.biases[l]) + int64_t{group} * layer.outputs);
-    Real* weights = static_cast<Real*>(readout ? grads_.readout : grads_.weights[l]);
-    if (!weights) return;
-    if (!readout) sums += layer.outputs;
-    const std::vector<Real> taps = chosen_[l] ? adjoint_[group][l]->taps(sums) : std::vector<Real>();
-    if (chosen_[l]) sums = taps.data();
-    const std::vector<ptrdiff_t> run = shape.run_offsets();
-    for (int o = 0; o < layer.outputs; ++o) {
-      const Real* next = sums + o;
-      for (int ky = 0; ky < layer.kernel; ++ky)
-        for (size_t d = 0; d < run.size(); ++d)
-          weights[group * layer.weights() + shape.row_offset(o, ky) + run[d]] =
-              next[(ky * run.size() + d) * layer.outputs];
-    }
+    if (grad.bias) std::copy_n(sums, layer.outputs, grad.bias);
+    if (!grad.weights) return;
+    Scratch scratch;
+    if (l == plan_.depth())
+      std::copy_n(sums, layer.weights(), grad.weights);
+    else if (chosen_[l])
+      grad.assign(packed_[group][l].adjoint->taps(sums + layer.outputs, scratch), scratch);
+    else
+      grad.assign({layer.kernel, layer.kernel * layer.inputs, layer.outputs, sums + layer.outputs}, scratch);
   }
 
   const Plan& plan_;
@@ -130,10 +124,7 @@ class Backward {
   const Threads threads_;
   const int lowest_;
   const std::vector<char> chosen_;  // the layers that run by Winograd's method
-  const Packed<DirectConvolution> direct_;
-  const Packed<TransposedConvolution> transposed_;
-  const Packed<WinogradConvolution> winograd_;
-  const Packed<WinogradAdjoint> adjoint_;
+  const Packed packed_;
   std::vector<ptrdiff_t> offsets_{0};  // in one group's sums: each layer's bias then weights, and last the readout
 };
 

@@ -17,6 +17,8 @@ struct Lane {
 
 struct Box {
   Span rows, cols;
+
+  Box joined(const Box& other) const { return {rows.joined(other.rows), cols.joined(other.cols)}; }
 };
 
 // The part of one map that the windows need, in window coordinates.
@@ -53,8 +55,7 @@ struct Bundle {
   void place(const Plan& plan, Box block) {
     std::fill(lanes + used, lanes + kLanes, lanes[used - 1]);
     Box origins;
-    for (const Lane& lane : lanes)
-      origins = {origins.rows.joined({lane.row, lane.row + 1}), origins.cols.joined({lane.col, lane.col + 1})};
+    for (const Lane& lane : lanes) origins = origins.joined({{lane.row, lane.row + 1}, {lane.col, lane.col + 1}});
     int low_row = origins.rows.begin, high_row = origins.rows.end - 1;
     int low_col = origins.cols.begin, high_col = origins.cols.end - 1;
     aligned = low_row == high_row && low_col == high_col;

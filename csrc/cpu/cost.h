@@ -46,4 +46,13 @@ inline double bundle_cost(const Plan& plan, Size block, Lanes lanes, Pass pass) 
   return total + area() * (per_pixel + per_channel * plan.canvas.channels);
 }
 
+// What a backward sweep saves by running the last layer at some winning `pixels` alone, whose patches it must copy.
+inline double saved_at_winners(const Plan& plan, Size block, Lanes lanes, int64_t pixels) {
+  const Layer& last = plan.layers.back();
+  const double pixel = pixel_cost(last, lanes), patch = static_cast<double>(last.weights()) / last.outputs;
+  const double sparse =
+      lanes == Lanes::kOne ? pixels * (pixel + patch / 2) : (1.15 * pixels / kWidth + 0.5) * pixel + 3 * pixels * patch;
+  return pixel * block.rows * block.cols - sparse;
+}
+
 }  // namespace rotsym::ROTSYM_TARGET

@@ -18,25 +18,23 @@ class Forward {
         arguments_(arguments),
         schedule_(schedule),
         threads_(threads.worth(schedule.cost())),
-        direct_(plan, arguments.inputs, threads_) {}
+        chosen_(winograd_layers(plan, arguments, threads_, schedule.tile(),
+                                static_cast<double>(schedule.bundles()) / plan.groups, [](int) { return true; })),
+        packed_(plan, arguments.inputs, threads_, [&](int l) { return Forms::Wanted{true, chosen_[l] != 0, false}; }) {}
 
   int64_t run() {
     if (background_pays()) {
       backgrounds_.resize(plan_.groups);
       threads_.for_each(plan_.groups, [&](int64_t g) { backgrounds_[g] = background(static_cast<int>(g)); });
     }
-    const Size tile = schedule_.tile();
-    const double bundles = static_cast<double>(schedule_.bundles()) / plan_.groups;
-    const std::vector<char> winograd =
-        winograd_layers(plan_, arguments_, threads_, tile, bundles, [](int) { return true; });
-    const bool noisy = std::count(winograd.begin(), winograd.end(), 1) > 0;
-    if (noisy) scan<true>(winograd);
+    const bool noisy = std::count(chosen_.begin(), chosen_.end(), 1) > 0;
+    if (noisy) scan<true>();
     // Only direct convolution keeps NaN and infinity to their receptive fields.
     const auto finite = [](const Standing& s) { return std::isfinite(s.best.value + s.scale); };
     if (noisy && std::all_of(standings_.begin(), standings_.end(), finite))
       settle_close_calls();
     else
-      scan<false>(winograd);
+      scan<false>();
 
     int64_t* index = arguments_.indices;
     Real* value = static_cast<Real*>(arguments_.values);
@@ -64,15 +62,14 @@ class Forward {
     Scratch scratch;
     Gather gather(small, arguments_.inputs.images);
     gather.select(bundle);
-    Scan scan(small, bundle, gather, {direct_[group]}, Scan::Keep::kAll, scratch);
-    scan.complete(plan_.depth() + 1);
+    const std::vector<Kept> all(bundle.stages.size(), {INT32_MAX, 0});
+    Scan scan(small, bundle, gather, {packed_[group], false}, all.data(), scratch);
+    for (int l = plan_.depth() + 1; l >= 0; --l) scan.advance(l, bundle.stages[l].valid.rows.end);
     return Background(plan_, bundle, [&](int l) { return scan.pixels(l); });
   }
 
   template <bool Noisy>
-  void scan(const std::vector<char>& chosen) {
-    const Packed<WinogradConvolution> winograd(plan_, arguments_.inputs, threads_,
-                                               [&](int l) { return Noisy && chosen[l]; });
+  void scan() {
     standings_.assign(arguments_.batch * plan_.results_per_image(), {});
     // Tasks run in waves, which bounds the memory for their results, and are merged in a fixed order.
     struct Outcome {
@@ -97,8 +94,7 @@ class Forward {
           gather.select(bundle);
           const Background* background = backgrounds_.empty() ? nullptr : &backgrounds_[task.group];
           Scratch rows;
-          Scan scan(plan_, bundle, gather, {direct_[task.group], winograd[task.group], background}, Scan::Keep::kRecent,
-                    rows);
+          Scan scan(plan_, bundle, gather, {packed_[task.group], Noisy, background}, nullptr, rows);
           find_leaders<Noisy>(scan, bundle.stages.back().valid, all_leaders + i * heads);
           multiplications_ += scan.multiplications();
           outcomes[i].used = bundle.used, outcomes[i].group = task.group;
@@ -150,7 +146,7 @@ class Forward {
       Scratch scratch;
       Gather gather(plan_, arguments_.inputs.images);
       gather.select(bundle);
-      Scan scan(plan_, bundle, gather, {direct_[group_of(close[starts[i] / 2])]}, Scan::Keep::kRecent, scratch);
+      Scan scan(plan_, bundle, gather, {packed_[group_of(close[starts[i] / 2])], false}, nullptr, scratch);
       const Vec* heads = scan.scores(bundle.stages.back().valid.rows.begin);
       for (size_t w = starts[i]; w < starts[i + 1]; ++w)
         scores[w] = lane_of(heads + close[w / 2] % plan_.heads, static_cast<int>(w - starts[i]));
@@ -163,7 +159,8 @@ class Forward {
   const Arguments& arguments_;
   const Schedule& schedule_;
   const Threads threads_;
-  const Packed<DirectConvolution> direct_;
+  const std::vector<char> chosen_;  // the layers that run by Winograd's method
+  const Packed packed_;
   std::vector<Background> backgrounds_;  // per group, or none
   std::vector<Standing> standings_;      // as `values`
   std::atomic<int64_t> multiplications_{0};

@@ -11,28 +11,19 @@ namespace rotsym::ROTSYM_TARGET {
 // and the windows' shrinking waste no multiplications.
 class TransposedConvolution {
  public:
-  // The filter for the kernel rows `phase` modulo the stride, from weight(output, ky, d).
-  template <class Weight>
-  static Filter make_filter(const Layer& layer, int phase, int run, Weight weight) {
-    return Filter(ceil_div(layer.kernel - phase, layer.stride), layer.outputs, run,
-                  [&](int d, int j, int o) { return weight(o, phase + j * layer.stride, d); });
+  TransposedConvolution(const Layer& layer, const Matrices& taps) : layer_(layer) {
+    for (int phase = 0; phase < std::min(layer.stride, layer.kernel); ++phase) {
+      Scratch scratch;
+      phases_.emplace_back(taps.transposed(scratch, phase, layer.stride));
+    }
   }
-
-  explicit TransposedConvolution(const Parameters& p) : layer_(p.layer) {
-    const std::vector<ptrdiff_t> run = p.run_offsets();
-    const auto weight = [&](int o, int ky, int d) { return p.weights[p.row_offset(o, ky) + run[d]]; };
-    for (int phase = 0; phase < std::min(layer_.stride, layer_.kernel); ++phase)
-      phases_.push_back(make_filter(layer_, phase, static_cast<int>(run.size()), weight));
-  }
-  // For a stride of 1.
-  TransposedConvolution(const Layer& layer, Filter filter) : layer_(layer) { phases_.push_back(std::move(filter)); }
 
   // Adds to row y of `out` what `grad` sends it.
   void add_row(const Rows& grad, Columns cols, int y, const Rows& out) const {
     const Span from = layer_.readers({y, y + 1}).clipped(grad.rows);
     if (from.empty()) return;
     const Vec* rows[kMaxKernel];
-    grad.list(from, cols.first_out, rows);
+    grad.list(from.begin, 1, from.size(), cols.first_out, rows);
     std::reverse(rows, rows + from.size());
     const int ky = y - layer_.reads({from.end - 1, from.end}).begin;
     const ptrdiff_t out_step = static_cast<ptrdiff_t>(cols.stride) * out.channels;
@@ -43,7 +34,7 @@ class TransposedConvolution {
 
  private:
   Layer layer_;
-  std::vector<Filter> phases_;
+  std::vector<Filter> phases_;  // of the kernel's rows, modulo the stride
 };
 
 // The pixels that a weight's gradient is summed over at a time: enough to repay summing the lanes, and few enough
@@ -52,20 +43,21 @@ constexpr int kPanelPixels = 64;
 
 struct Correlation {
   Size pixels;
-  ptrdiff_t step, pitch;  // of the input, from pixel to pixel and from row to row
+  const Vec* const* rows;  // of the input
+  ptrdiff_t step;          // of the input, from pixel to pixel
   ptrdiff_t out_pitch;
 };
 
 // out[input][output] += the sum, over pixels and lanes, of input times the panel's [pixel][output].
 template <int Inputs, int Outputs>
 struct CorrelationTile {
-  static void run(const Correlation& shape, const Register* panel, const Vec* in, [[maybe_unused]] int outputs,
+  static void run(const Correlation& shape, const Register* panel, ptrdiff_t offset, [[maybe_unused]] int outputs,
                   Real* out) {
     Register sums[Inputs][Outputs] = {};
     const ptrdiff_t step = shape.step;
     int y = 0;
     do {
-      const Vec* pixel = in + y * shape.pitch;
+      const Vec* pixel = shape.rows[y] + offset;
       const Register* const end = panel + shape.pixels.cols * Outputs;
       do {
         accumulate(sums, pixel, 1, panel);
@@ -111,24 +103,42 @@ inline void add_weight_gradient(const Layer& layer, int run, const Rows& grad, S
         // The output rows for which this kernel row does not fall on padding.
         const Span some = Layer{0, 0, 1, layer.stride}.readers(in.rows.shifted(layer.before() - ky)).clipped(rows);
         if (some.empty()) continue;
-        const Correlation shape{{some.size(), width}, step, layer.stride * in.pitch, layer.outputs};
-        const Vec* pixels = in.at(layer.reads(some).begin + ky, cols.first_in) + x * step;
+        const Vec* in_rows[kPanelPixels];
+        in.list(layer.reads(some).begin + ky, layer.stride, some.size(), cols.first_in, in_rows);
+        const Correlation shape{{some.size(), width}, in_rows, step, layer.outputs};
         for (int i = 0, d = 0; i < inputs.parts; d += inputs.size(i++))
           tile_function<CorrelationTile>(inputs.size(i), count)(
-              shape, panel + (some.begin - rows.begin) * width * count, pixels + d, layer.outputs - o,
+              shape, panel + (some.begin - rows.begin) * width * count, x * step + d, layer.outputs - o,
               out + (static_cast<ptrdiff_t>(ky) * run + d) * layer.outputs + o);
       }
     }
 }
 
-// Takes row y of `grad` back through the ReLU that made `map`, and adds it to the bias's gradient in each lane.
-inline void gate_row(const Rows& map, const Rows& grad, int y, Span cols, Vec* __restrict bias) {
-  const Vec* value = map.at(y, cols.begin);
-  Vec* g = grad.at(y, cols.begin);
-  const int channels = map.channels;
-  for (int x = cols.size(); x > 0; --x) {
-    ROTSYM_INDEPENDENT for (int c = 0; c < channels; ++c, ++g, ++value) bias[c] += * g = *value <= 0 ? Vec{} : *g;
+// The gradient of a layer's bias, summed in each lane.
+class BiasGradient {
+ public:
+  BiasGradient() = default;
+  BiasGradient(Scratch& scratch, int channels) : channels_(channels), lanes_(scratch.take<Vec>(channels)) {
+    std::fill_n(lanes_, channels, Vec{});
   }
-}
+
+  // Takes row y of `grad` back through the ReLU that made `map`, and adds it.
+  void gate(const Rows& map, const Rows& grad, int y, Span cols) const {
+    const Vec* value = map.at(y, cols.begin);
+    Vec *g = grad.at(y, cols.begin), *__restrict bias = lanes_;
+    const int channels = channels_;
+    for (int x = cols.size(); x > 0; --x) {
+      ROTSYM_INDEPENDENT for (int c = 0; c < channels; ++c, ++g, ++value) bias[c] += * g = *value <= 0 ? Vec{} : *g;
+    }
+  }
+
+  void add_to(Real* sums) const {
+    for (int c = 0; c < channels_; ++c) sums[c] += sum(lanes_[c]);
+  }
+
+ private:
+  int channels_ = 0;
+  Vec* lanes_ = nullptr;
+};
 
 }  // namespace rotsym::ROTSYM_TARGET

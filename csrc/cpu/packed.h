@@ -4,34 +4,56 @@
 #include <optional>
 #include <vector>
 
-#include "cpu/direct.h"
 #include "cpu/threads.h"
+#include "cpu/winograd_gradients.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
-// A Form, made from Parameters, of each wanted layer of every group. Layer plan.depth() is the readout.
-template <class Form>
+// One layer of one group, in the forms that a pass asked for.
+struct Forms {
+  struct Wanted {
+    bool direct, winograd;
+    bool transposed;  // of whichever of those two is wanted
+  };
+
+  std::optional<DirectConvolution> direct;
+  std::optional<WinogradConvolution> winograd;
+  std::optional<TransposedConvolution> transposed;
+  std::optional<WinogradAdjoint> adjoint;
+
+  void make(const Parameters& p, Wanted wanted) {
+    if (!wanted.direct && !wanted.winograd) return;
+    Scratch scratch;
+    const Matrices taps = p.taps(scratch);
+    if (wanted.direct) direct.emplace(p, taps);
+    if (wanted.direct && wanted.transposed) transposed.emplace(p.layer, taps);
+    if (!wanted.winograd) return;
+    const std::vector<Matrices> points = WinogradShape(p.layer).to_points(taps, scratch);
+    winograd.emplace(p, points);
+    adjoint.emplace(p.layer, wanted.transposed ? points : std::vector<Matrices>());
+  }
+};
+
 class Packed {
  public:
+  // From wanted(l). Layer plan.depth() is the readout.
   template <class Wanted>
   Packed(const Plan& plan, const Tensors& inputs, const Threads& threads, Wanted wanted)
       : layers_(plan.depth() + 1), forms_(static_cast<size_t>(plan.groups) * layers_) {
     double weights = 0;
-    for (int l = 0; l < plan.depth(); ++l) weights += wanted(l) ? plan.groups * plan.layers[l].weights() : 0;
-    threads.worth(4 * weights).for_each(forms_.size(), [&](int64_t i) {
+    for (const Layer& layer : plan.layers) weights += plan.groups * static_cast<double>(layer.weights());
+    threads.worth(weights).for_each(forms_.size(), [&](int64_t i) {
       const int l = static_cast<int>(i % layers_);
-      if (wanted(l)) forms_[i].emplace(Parameters(plan, inputs, static_cast<int>(i / layers_), l));
+      forms_[i].make(Parameters(plan, inputs, static_cast<int>(i / layers_), l), wanted(l));
     });
   }
-  Packed(const Plan& plan, const Tensors& inputs, const Threads& threads)
-      : Packed(plan, inputs, threads, [](int) { return true; }) {}
 
   // Indexed by layer.
-  const std::optional<Form>* operator[](int group) const { return &forms_[static_cast<size_t>(group) * layers_]; }
+  const Forms* operator[](int group) const { return &forms_[static_cast<size_t>(group) * layers_]; }
 
  private:
   int layers_;
-  std::vector<std::optional<Form>> forms_;
+  std::vector<Forms> forms_;
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

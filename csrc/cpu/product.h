@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "core/geometry.h"
-#include "cpu/simd.h"
+#include "cpu/matrices.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
@@ -36,29 +36,29 @@ struct Filter {
   int pixels_per_tile;
   std::unique_ptr<Register[]> storage;
 
-  Filter(int rows, int depth, int outputs)
-      : rows(rows),
-        depth(depth),
-        outputs(outputs),
+  // From weights as [row][depth][output].
+  explicit Filter(const Matrices& plain)
+      : rows(plain.count),
+        depth(plain.rows),
+        outputs(plain.cols),
         blocks(output_blocks(outputs)),
-        pixels_per_tile(tile_pixels(blocks.size(0))),
-        storage(new Register[size() / kWidth + 1]) {}
-
-  // From weight(output, row, d).
-  template <class Weight>
-  Filter(int rows, int depth, int outputs, Weight weight) : Filter(rows, depth, outputs) {
+        pixels_per_tile(tile_pixels(blocks.size(0))) {
+    constexpr int kCopied = kLanes > 1 ? kTileOutputs : kWidth;  // at a time, the excess to be overwritten
+    static_assert(kCopied <= Matrices::kSlack);
+    const ptrdiff_t terms = static_cast<ptrdiff_t>(rows) * depth, pitch = outputs;
+    storage.reset(new Register[(terms * ceil_div(outputs, kPerRegister) * kPerRegister + kCopied) / kWidth + 1]);
     Real* next = weights();
-    for (int block = 0, first = 0, end; block < blocks.parts; ++block, first = end) {
-      end = first + blocks.size(block) * kPerRegister;
-      for (int row = 0; row < rows; ++row)
-        for (int d = 0; d < depth; ++d)
-          for (int o = first; o < end; ++o) *next++ = kLanes > 1 || o < outputs ? weight(o, row, d) : 0;
+    for (int block = 0, first = 0, width; block < blocks.parts; ++block, first += width) {
+      width = blocks.size(block) * kPerRegister;
+      for (const Real *from = plain.data + first, *end = from + terms * pitch; from != end;
+           from += pitch, next += width)
+        for (int o = 0; o < (kLanes > 1 ? 1 : width); o += kCopied)
+          std::memcpy(next + o, from + o, kCopied * sizeof(Real));
     }
   }
 
-  // [block][row][depth][output of the block], with zeros up to a whole register
+  // [block][row][depth][output of the block], up to a whole register
   Real* weights() const { return reinterpret_cast<Real*>(storage.get()); }
-  size_t size() const { return static_cast<size_t>(rows) * depth * ceil_div(outputs, kPerRegister) * kPerRegister; }
 };
 
 enum class Finish { kStore, kRelu, kAdd };
@@ -101,16 +101,15 @@ ROTSYM_INLINE void accumulate(Register (&sums)[Pixels][Outputs], const Vec* in, 
 // follows them in the last register, so buffers need that much slack.
 template <int Pixels, int Outputs, class Value>
 ROTSYM_INLINE void store_tile(Register (&sums)[Pixels][Outputs], int outputs, Vec* out, ptrdiff_t step, Value value) {
-  RegisterInts lane;
-  for (int i = 0; i < kWidth; ++i) lane[i] = (Outputs - 1) * kWidth + i;
+  const RegisterInts last = first_lanes(outputs - (Outputs - 1) * kWidth);
   ROTSYM_UNROLL for (int p = 0; p < Pixels; ++p, out += step) {
     ROTSYM_UNROLL for (int o = 0; o < Outputs; ++o) {
       const Register old = load(out + o * kPerRegister), fresh = value(sums[p][o], old);
-      const Register result = kLanes > 1 || o + 1 < Outputs ? fresh : lane < outputs ? fresh : old;
+      const Register result = kLanes > 1 || o + 1 < Outputs ? fresh : last ? fresh : old;
       if constexpr (kLanes > 1)
         *reinterpret_cast<Register*>(out + o) = result;
       else
-        std::memcpy(out + o * kWidth, &result, sizeof result);
+        store(out + o * kWidth, result);
     }
   }
 }

@@ -1,161 +1,149 @@
-// Takes the winners' gradients back through one bundle's windows.
+// Takes the winners' gradients back through one bundle's windows. The recomputed maps and their gradients roll down
+// the windows together, so that only a receptive field's worth of rows is kept.
 #pragma once
 
 #include <vector>
 
-#include "cpu/scan.h"
-#include "cpu/windows.h"
-#include "cpu/winograd_gradients.h"
+#include "cpu/planting.h"
 
 namespace rotsym::ROTSYM_TARGET {
-
-// One group's layers, and where its gradients are summed.
-struct AdjointNetwork {
-  ScanNetwork forward;
-  const std::optional<TransposedConvolution>* transposed;
-  const std::optional<WinogradAdjoint>* winograd;
-  const Real* readout;
-  // Per layer, and for the weights the readout too. A layer's weights are null where they are frozen.
-  std::vector<Real*> weight_sums, bias_sums;
-};
 
 class Propagation {
  public:
   // Stages before `lowest` need no gradient.
-  Propagation(const Plan& plan, const Bundle& bundle, const Gather& gather, const AdjointNetwork& network, int lowest,
-              Scratch& scratch)
+  Propagation(const Plan& plan, const Bundle& bundle, const Gather& gather, const AdjointNetwork& network,
+              Planting& planting, int lowest, Scratch& scratch)
       : plan_(plan),
         bundle_(bundle),
         network_(network),
-        lowest_(lowest),
-        scratch_(scratch),
-        scan_(plan, bundle, gather, network.forward, Scan::Keep::kAll, scratch) {}
+        planting_(planting),
+        top_(planting.top()),
+        bottom_(std::min(lowest, top_)),
+        levels_(make_levels()),
+        kept_(rows_to_keep()),
+        scan_(plan, bundle, gather, {network.layers, true}, kept_.data(), scratch) {
+    for (int l = bottom_; l <= top_; ++l) allocate(l, scratch);
+  }
 
-  // Returns the gradient of the lowest stage. With `sparse`, the last layer runs only at the winners.
-  Rows run(const std::vector<Seed>& seeds, bool sparse) {
-    const int top = plan_.depth() - sparse;
-    scan_.complete(top);
-    const Rows& map = scan_.pixels(top);
-    Rows grad(scratch_, map.rows, map.cols, map.channels);
-    grad.zero();
-    if (sparse)
-      last_layer_at_winners(seeds, grad);
-    else
-      for (const Seed& seed : seeds) plant(seed, map.at(seed.row, seed.col), grad.at(seed.row, seed.col));
-    for (int l = top; l >= lowest_; --l) grad = descend(l, l == top, grad);
-    return grad;
+  // Returns the gradient of the canvas, if that is the lowest stage.
+  Rows run() {
+    for (int l = bottom_; levels_[bottom_].next_row < valid(bottom_).rows.end; l = std::max(l - 1, bottom_)) {
+      while (waits(l)) ++l;
+      produce(l, levels_[l].next_row++);
+    }
+    planting_.finish();
+    for (int l = std::max(bottom_, 1); l <= top_; ++l) levels_[l].bias.add_to(network_.bias_sums[l - 1]);
+    return levels_[0].pixels;
   }
 
  private:
-  // Starts the gradient of a winning pixel of the last map, and adds that of the readout.
-  void plant(const Seed& seed, const Vec* pixel, Vec* grad) const {
-    const ptrdiff_t channels = plan_.layers.back().outputs, heads = plan_.heads;
-    for (int c = 0; c < channels; ++c) {
-      network_.weight_sums.back()[c * heads + seed.head] += seed.grad * lane_of(pixel + c, seed.lane);
-      lane_of(grad + c, seed.lane) += seed.grad * network_.readout[seed.head * channels + c];
+  // The gradient of one stage.
+  struct Level {
+    const WinogradAdjoint* maker = nullptr;  // of the layer that made the stage, if it has that form
+    int tiles = 0;                           // of that layer
+    int band = 1;                            // the rows that its weights' gradient is summed over at a time
+    int next_row = 0, next_summed = 0;
+    Rows pixels, result;  // `result` is what that layer's adjoint reads: the same rows, or their transform
+    Rows spectrum;        // room for the adjoint of the next layer
+    BiasGradient bias;
+  };
+
+  Box valid(int l) const { return bundle_.stages[l].valid; }
+
+  std::vector<Level> make_levels() const {
+    std::vector<Level> levels(top_ + 1);
+    for (int l = bottom_; l <= top_; ++l) {
+      Level& level = levels[l];
+      const int rows = valid(l).rows.size(), cols = valid(l).cols.size();
+      if (l && network_.layers[l - 1].adjoint) level.maker = &*network_.layers[l - 1].adjoint;
+      if (level.maker) level.tiles = ceil_div(cols, level.maker->shape.tile);
+      level.band = ceil_div(rows, ceil_div(rows, panel_rows(level.maker ? level.tiles : cols)));
+      level.next_row = level.next_summed = valid(l).rows.begin;
     }
+    return levels;
   }
 
-  Vec* zeros(int count) {
-    Vec* vectors = scratch_.take<Vec>(count);
-    std::fill_n(vectors, count, Vec{});
-    return vectors;
+  // A map runs `lead` rows ahead of its gradient. Its ReLU needs those rows, and the next layer's weights a band more.
+  std::vector<Kept> rows_to_keep() const {
+    std::vector<Kept> kept(plan_.depth() + 2);
+    int lead = planting_.lead();
+    kept[top_].pixels = lead + 1;
+    for (int l = top_ - 1; l >= std::max(bottom_ - 1, 0); --l) {
+      const auto reads = [&](int rows) {
+        return std::min(plan_.layers[l].reads({0, rows}).size(), valid(l).rows.size());
+      };
+      const int for_weights = reads(lead + levels_[l + 1].band);
+      lead = reads(lead + 1) - 1;
+      kept[l] =
+          levels_[l + 1].maker ? Kept{l >= std::max(bottom_, 1) ? lead + 1 : 0, for_weights} : Kept{for_weights, 0};
+    }
+    return kept;
   }
 
-  void store_bias_gradient(int layer, const Vec* lanes) const {
-    for (int o = 0; o < plan_.layers[layer].outputs; ++o) network_.bias_sums[layer][o] = sum(lanes[o]);
-  }
-
-  // Lays each lane's winning patches of the last layer's input side by side, and runs the layer on that one row.
-  void last_layer_at_winners(const std::vector<Seed>& seeds, const Rows& grad_below) {
-    const int l = plan_.depth() - 1;
-    const Layer& layer = plan_.layers[l];
-    int slots = 0;
-    for (const Seed& seed : seeds) slots = std::max(slots, seed.slot + 1);
-    const Span rows = layer.reads({0, 1}), cols{0, slots * layer.kernel};
-    const Columns columns{slots, 0, 0, layer.kernel};
-    const Rows patches(scratch_, rows, cols, layer.inputs), map(scratch_, {0, 1}, {0, slots}, layer.outputs);
-    const Rows grad(scratch_, map.rows, map.cols, layer.outputs);
-    const auto for_each_value = [&](const Rows& whole, auto visit) {
-      for (const Seed& seed : seeds) {
-        if (!seed.opens_slot) continue;
-        const int top = seed.row * layer.stride, left = layer.reads({seed.col, seed.col + 1}).begin, lane = seed.lane;
-        const Span some = rows.clipped(whole.rows.shifted(-top));
-        for (int y = some.begin; y < some.end; ++y) {
-          Vec *from = whole.at(top + y, left), *patch = patches.at(y, seed.slot * layer.kernel);
-          for (int i = layer.kernel * layer.inputs; i > 0; --i) visit(lane_of(from++, lane), lane_of(patch++, lane));
-        }
-      }
-    };
-
-    patches.zero();
-    for_each_value(scan_.pixels(l), [](Real& whole, Real& patch) { patch = whole; });
-    network_.forward.direct[l]->row(patches, 0, columns, map.data);
-    grad.zero();
-    for (const Seed& seed : seeds) plant(seed, map.at(0, seed.slot), grad.at(0, seed.slot));
-    Vec* bias = zeros(layer.outputs);
-    gate_row(map, grad, 0, map.cols, bias);
-    store_bias_gradient(l, bias);
-    if (network_.weight_sums[l])
-      add_weight_gradient(layer, layer.kernel * layer.inputs, grad, grad.rows, columns, patches,
-                          network_.weight_sums[l]);
-    if (l < lowest_) return;
-    patches.zero();
-    for (int y = rows.begin; y < rows.end; ++y) network_.transposed[l]->add_row(grad, columns, y, patches);
-    for_each_value(grad_below, [](Real& whole, Real& patch) { whole += patch; });
-  }
-
-  int tiles(int layer) const {
-    return ceil_div(bundle_.stages[layer + 1].valid.cols.size(), network_.winograd[layer]->shape.tile);
-  }
-
-  // Computes the gradient of stage l from that of the stage `above`, unless it is `given`, and sums that of the
-  // layer that made the stage. Returns it in the form that this layer's adjoint reads.
-  Rows descend(int l, bool given, const Rows& above) {
+  void allocate(int l, Scratch& scratch) {
+    Level& level = levels_[l];
     const Rows& map = scan_.pixels(l);
-    const Span cols = bundle_.stages[l].valid.cols;
-    const WinogradAdjoint* reader = !given && network_.winograd[l] ? &*network_.winograd[l] : nullptr;
-    const WinogradAdjoint* maker = l && network_.winograd[l - 1] ? &*network_.winograd[l - 1] : nullptr;
-    // Rows are kept only as long as something reads them.
-    const int band = panel_rows(maker ? tiles(l - 1) : cols.size()),
-              kept = l == lowest_ && l > 0 ? band : map.rows.size();
-    const Rows grad = given ? above : Rows(scratch_, map.rows, map.cols, map.channels, maker ? 1 : kept);
-    const Rows result = maker ? maker->shape.make_spectra(scratch_, map.rows, tiles(l - 1), map.channels, kept) : grad;
-    const Rows spectrum = reader ? reader->shape.make_spectra(scratch_, map.rows, tiles(l), map.channels, 1) : Rows();
-    Vec* bias = zeros(map.channels);
+    const int read =
+        l ? std::max(level.band, ceil_div(plan_.layers[l - 1].kernel, plan_.layers[l - 1].stride)) : map.rows.size();
+    level.pixels =
+        Rows(scratch, map.rows, map.cols, map.channels, (level.maker ? 1 : read) + (l == top_ ? planting_.lead() : 0));
+    level.result = level.maker ? level.maker->shape.make_spectra(scratch, map.rows, level.tiles, map.channels, read)
+                               : level.pixels;
+    if (const WinogradAdjoint* reader = l < top_ ? levels_[l + 1].maker : nullptr)
+      level.spectrum = reader->shape.make_spectra(scratch, map.rows, levels_[l + 1].tiles, reader->shape.channels, 1);
+    level.bias = BiasGradient(scratch, map.channels);
+  }
 
-    const EvenSplit bands(map.rows.size(), band);
-    for (int i = 0, y = map.rows.begin; i < bands.parts; ++i) {
-      const Span rows{y, y + bands.size(i)};
-      for (; y < rows.end; ++y) {
-        if (!given) grad.zero(y, grad.cols);
-        if (reader)
-          reader->add_row(above, tiles(l), y, spectrum, grad.at(y, bundle_.stages[l].padded.cols.begin));
-        else if (!given)
-          network_.transposed[l]->add_row(above, Columns::of(plan_.layers[l], bundle_.stages[l + 1].valid.cols), y,
-                                          grad);
-        if (l) gate_row(map, grad, y, cols, bias);
-        if (!maker) continue;
-        grad.zero(y, {cols.end, grad.cols.end});
-        maker->transform(grad.at(y, cols.begin), tiles(l - 1), result, y);
-      }
-      if (l == 0 || !network_.weight_sums[l - 1]) continue;
-      const Layer& layer = plan_.layers[l - 1];
-      if (maker)
-        maker->add_weight_gradient(result, rows, tiles(l - 1), scan_.spectra(l - 1), network_.weight_sums[l - 1]);
+  // Whether stage l's next row waits for more rows of the stage after it.
+  bool waits(int l) const {
+    const int y = levels_[l].next_row;
+    return l < top_ &&
+           levels_[l + 1].next_row < std::min(plan_.layers[l].readers({y, y + 1}).end, valid(l + 1).rows.end);
+  }
+
+  void produce(int l, int y) {
+    Level& level = levels_[l];
+    const Rows& grad = level.pixels;
+    const Span cols = valid(l).cols;
+    // 1. From the stage after it.
+    if (l == top_) {
+      planting_.row(y, scan_, grad);
+    } else {
+      const Level& above = levels_[l + 1];
+      grad.zero(y, grad.cols);
+      if (above.maker)
+        above.maker->add_row(above.result, above.tiles, y, level.spectrum,
+                             grad.at(y, bundle_.stages[l].padded.cols.begin));
       else
-        add_weight_gradient(layer, layer.kernel * layer.inputs, grad, rows, Columns::of(layer, cols),
-                            scan_.pixels(l - 1), network_.weight_sums[l - 1]);
+        network_.layers[l].transposed->add_row(above.result, Columns::of(plan_.layers[l], valid(l + 1).cols), y, grad);
     }
-    if (l) store_bias_gradient(l - 1, bias);
-    return result;
+    if (l == 0) return;
+    // 2. Through the ReLU.
+    scan_.advance(l, y + 1);
+    level.bias.gate(scan_.pixels(l), grad, y, cols);
+    if (level.maker) {
+      grad.zero(y, {cols.end, grad.cols.end});
+      level.maker->transform(grad.at(y, cols.begin), level.tiles, level.result, y);
+    }
+    // 3. To the weights.
+    Real* const sums = network_.weight_sums[l - 1];
+    if (!sums || (y + 1 < level.next_summed + level.band && y + 1 < grad.rows.end)) return;
+    const Span rows{std::exchange(level.next_summed, y + 1), y + 1};
+    const Layer& layer = plan_.layers[l - 1];
+    if (level.maker)
+      level.maker->add_weight_gradient(level.result, rows, level.tiles, scan_.spectra(l - 1), sums);
+    else
+      add_weight_gradient(layer, layer.kernel * layer.inputs, grad, rows, Columns::of(layer, cols), scan_.pixels(l - 1),
+                          sums);
   }
 
   const Plan& plan_;
   const Bundle& bundle_;
   const AdjointNetwork& network_;
-  const int lowest_;
-  Scratch& scratch_;
+  Planting& planting_;
+  const int top_, bottom_;
+  std::vector<Level> levels_;
+  const std::vector<Kept> kept_;
   Scan scan_;
 };
 

@@ -46,12 +46,12 @@ struct Rows {
            static_cast<ptrdiff_t>(x - cols.begin) * channels;
   }
 
-  // The addresses of column x in some rows.
-  void list(Span some, int x, const Vec** addresses) const {
-    const Vec* row = at(some.begin, x);
-    for (int y = some.begin; y < some.end; ++y) {
+  // The addresses of column x in `count` rows, `step` apart.
+  void list(int first, int step, int count, int x, const Vec** addresses) const {
+    const Vec *row = at(first, x), *const end = data + pitch * kept;
+    for (; count > 0; --count) {
       *addresses++ = row;
-      row += row + pitch < data + pitch * kept ? pitch : pitch - pitch * kept;
+      row += end - row > step * pitch ? step * pitch : (step - kept) * pitch;
     }
   }
 

@@ -1,32 +1,35 @@
 // Runs a bundle through all layers at once, row by row, so that each row is used while it is in cache.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "cpu/background.h"
 #include "cpu/gather.h"
-#include "cpu/winograd.h"
+#include "cpu/packed.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
-// One group's layers. A layer runs by Winograd's method where it has that form.
 struct ScanNetwork {
-  const std::optional<DirectConvolution>* direct;
-  const std::optional<WinogradConvolution>* winograd = nullptr;
+  const Forms* layers;                     // of one group
+  bool winograd;                           // whether the layers that have that form run in it
   const Background* background = nullptr;  // null: compute every pixel
+};
+
+// How many of a stage's newest rows are kept, if more than the next kernel spans.
+struct Kept {
+  int pixels, spectra;
 };
 
 class Scan {
  public:
-  enum class Keep { kRecent, kAll };  // of each map: the rows that the next kernel spans, or all
-
-  Scan(const Plan& plan, const Bundle& bundle, const Gather& gather, ScanNetwork network, Keep keep, Scratch& scratch)
+  // With no `kept` for each stage, rows that a stride steps over are not computed either.
+  Scan(const Plan& plan, const Bundle& bundle, const Gather& gather, ScanNetwork network, const Kept* kept,
+       Scratch& scratch)
       : plan_(plan),
         bundle_(bundle),
         gather_(gather),
         network_(network),
-        keep_(keep),
+        kept_(kept),
         last_(plan.depth() + 1),
         skip_(network.background && bundle.aligned),
         levels_(last_ + 1) {
@@ -44,9 +47,12 @@ class Scan {
     return levels_[last_].pixels.at(y, origin(last_));
   }
 
-  // Computes all of stage l, and so of those before it.
-  void complete(int l) {
-    for (; l >= 0; --l) advance(l, bundle_.stages[l].valid.rows.end);
+  // Produces the rows of stage `top` before `end`. Recursion would overflow the stack on a deep network.
+  void advance(int top, int end) {
+    for (int l = top; levels_[top].next_row < end; l = std::min(l + 1, top)) {
+      while (waits(l)) --l;
+      produce(l, levels_[l].next_row++);
+    }
   }
 
   // Stage l, with zeros in the columns that layer l pads it with; and its transform, where that layer is Winograd's.
@@ -92,23 +98,24 @@ class Scan {
     const Box valid = bundle_.stages[l].valid;
     Level& level = levels_[l];
     level.reader = l < plan_.depth() ? plan_.layers[l] : plan_.readout();
-    level.winograd = l < plan_.depth() && network_.winograd && network_.winograd[l] ? &*network_.winograd[l] : nullptr;
+    level.winograd =
+        l < plan_.depth() && network_.winograd && network_.layers[l].winograd ? &*network_.layers[l].winograd : nullptr;
     level.next_row = valid.rows.begin;
     level.whole = {valid.cols, bundle_.stages[std::min(l + 1, last_)].valid.cols};
     if (skip_) level.rows = scratch.take<RowPlan>(valid.rows.size());
 
-    const int kept = keep_ == Keep::kAll ? valid.rows.size() : level.reader.kernel;
+    const Kept kept = kept_ ? kept_[l] : Kept{};
     const Span cols = read(l, level.whole.wanted).joined(written(l, valid.cols));
-    level.pixels =
-        Rows(scratch, valid.rows, cols, bundle_.stages[l].channels, level.winograd && keep_ != Keep::kAll ? 1 : kept);
+    level.pixels = Rows(scratch, valid.rows, cols, bundle_.stages[l].channels,
+                        std::max(kept.pixels, level.winograd ? 1 : level.reader.kernel));
     for (int y = valid.rows.begin; y < valid.rows.begin + level.pixels.kept; ++y) {
       level.pixels.zero(y, {cols.begin, valid.cols.begin});
       level.pixels.zero(y, {valid.cols.end, cols.end});
     }
     if (!level.winograd) return;
     const WinogradShape& shape = level.winograd->shape;
-    level.spectra =
-        shape.make_spectra(scratch, valid.rows, ceil_div(level.whole.wanted.size(), shape.tile), shape.channels, kept);
+    level.spectra = shape.make_spectra(scratch, valid.rows, ceil_div(level.whole.wanted.size(), shape.tile),
+                                       shape.channels, std::max(kept.spectra, level.reader.kernel));
   }
 
   // Plans each row, by following through the layers what the lanes' images cover of the canvas.
@@ -150,16 +157,8 @@ class Scan {
     if (l == 0 || row_plan(l, y).computed.empty() || row_plan(l, y).wanted.empty()) return false;
     Level& below = levels_[l - 1];
     const Span rows = below.reader.reads({y, y + 1}).clipped(below.pixels.rows);
-    if (keep_ == Keep::kRecent) below.next_row = std::max(below.next_row, rows.begin);  // a stride may step over rows
+    if (!kept_) below.next_row = std::max(below.next_row, rows.begin);
     return below.next_row < rows.end;
-  }
-
-  // Produces the rows of stage `top` before `end`. Recursion would overflow the stack on a deep network.
-  void advance(int top, int end) {
-    for (int l = top; levels_[top].next_row < end; l = std::min(l + 1, top)) {
-      while (waits(l)) --l;
-      produce(l, levels_[l].next_row++);
-    }
   }
 
   void produce(int l, int y) {
@@ -194,9 +193,9 @@ class Scan {
     if (below.winograd) {
       const Span tiles = below.winograd->shape.tiles_of(cols, origin(l));
       below.winograd->row(below.spectra, y, tiles, products_, out);
-      multiplications_ += runs * tiles.size() * kPoints * below.winograd->shape.depth();
+      multiplications_ += runs * tiles.size() * below.winograd->shape.points * below.winograd->shape.depth();
     } else {
-      network_.direct[l - 1]->row(below.pixels, y, Columns::of(below.reader, cols), out);
+      network_.layers[l - 1].direct->row(below.pixels, y, Columns::of(below.reader, cols), out);
       multiplications_ += runs * cols.size() * below.reader.kernel * below.reader.inputs;
     }
   }
@@ -205,7 +204,7 @@ class Scan {
   const Bundle& bundle_;
   const Gather& gather_;
   const ScanNetwork network_;
-  const Keep keep_;
+  const Kept* const kept_;
   const int last_;  // the stage of the scores
   const bool skip_;
   std::vector<Level> levels_;

@@ -59,6 +59,15 @@ ROTSYM_INLINE Register load(const void* address) {
   return x;
 }
 
+ROTSYM_INLINE void store(void* address, Register x) { std::memcpy(address, &x, sizeof x); }
+
+// A mask of the first `count` lanes.
+ROTSYM_INLINE RegisterInts first_lanes(int count) {
+  RegisterInts lane;
+  for (int i = 0; i < kWidth; ++i) lane[i] = i;
+  return lane < count;
+}
+
 // Keeps compilers from loading a vector again for each use.
 ROTSYM_INLINE Register in_register(Register x) {
 #ifdef __AVX2__

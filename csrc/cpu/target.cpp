@@ -13,8 +13,9 @@ int64_t forward(const Plan& plan, const Arguments& arguments, const Threads& thr
   return Forward(plan, arguments, Schedule(plan, arguments.batch, threads.count), threads).run();
 }
 
-void backward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
-  Backward(plan, arguments, Windows(plan, arguments), threads).run();
+void backward(const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners,
+              const Threads& threads) {
+  Backward(plan, arguments, Windows(plan, winners), threads).run();
 }
 
 }  // namespace rotsym::ROTSYM_TARGET
@@ -23,7 +24,7 @@ void backward(const Plan& plan, const Arguments& arguments, const Threads& threa
 
 namespace rotsym::ROTSYM_TWIN {
 int64_t forward(const Plan&, const Arguments&, const Threads&);
-void backward(const Plan&, const Arguments&, const Threads&);
+void backward(const Plan&, const Arguments&, const std::vector<Winner>&, const Threads&);
 }  // namespace rotsym::ROTSYM_TWIN
 
 namespace rotsym::ROTSYM_TARGET {
@@ -40,8 +41,10 @@ static int64_t forward(const Plan& plan, const Arguments& arguments, const Threa
 }
 
 static void backward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
-  const Windows windows(plan, arguments);
-  if (use_twin(windows.cost(), windows.one_lane_cost())) return ROTSYM_TWIN::backward(plan, arguments, threads);
+  const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, threads);
+  const Windows windows(plan, winners);
+  if (use_twin(windows.cost(), Windows(plan, winners, 1).cost()))
+    return ROTSYM_TWIN::backward(plan, arguments, winners, threads);
   Backward(plan, arguments, windows, threads).run();
 }
 

@@ -1,153 +1,178 @@
-// What the backward pass recomputes: each winner's receptive field or, where those add up to more, its whole view.
+// What the backward pass recomputes: each winner's receptive field or, where those add up to more, the box around the
+// winners of each view.
 #pragma once
 
-#include <stdexcept>
+#include <cmath>
+#include <numeric>
 #include <tuple>
 #include <vector>
 
 #include "cpu/bundle.h"
 #include "cpu/cost.h"
+#include "cpu/winners.h"
 
 namespace rotsym::ROTSYM_TARGET {
-
-struct Winner {
-  Lane at;
-  int group, head;
-  Real grad;
-
-  auto view_key() const { return std::tuple(group, at.image, at.view); }
-  auto pixel_key() const { return std::tuple(group, at.image, at.view, at.row, at.col); }
-};
 
 // A winner within a bundle.
 struct Seed {
   int lane, row, col;  // in window coordinates
-  int slot;            // counts the lane's distinct pixels
-  bool opens_slot;
   int head;
   Real grad;
+  bool opens_pixel;  // is the first at its pixel of its lane
 };
 
 class Windows {
  public:
-  Windows(const Plan& plan, const Arguments& arguments) : plan_(plan) {
-    collect(arguments);
-    Split by_pixel = split([](const Winner& w) { return w.pixel_key(); });
-    Split by_view = split([](const Winner& w) { return w.view_key(); });
-    const Size view{plan.scored_rows().size(), plan.scored_cols().size()};
-    // In a whole view the last layer can still be confined to the winners, at the price of copying their patches.
-    const auto saved_at_winners = [&](Lanes lanes) {
-      const Layer& last = plan.layers.back();
-      const double pixel = pixel_cost(last, lanes), patch = static_cast<double>(last.weights()) / last.outputs;
-      const double slots = static_cast<double>(by_pixel.windows()) / std::max<int64_t>(by_view.windows(), 1);
-      const double per_slot = lanes == Lanes::kOne ? pixel + 2 * patch : 2 * (pixel + 2.5 * kWidth * patch);
-      return std::max(0.0, pixel * view.rows * view.cols - slots * per_slot);
-    };
-    const auto view_cost = [&](Lanes lanes) {
-      return bundle_cost(plan, view, lanes, Pass::kBackward) - saved_at_winners(lanes);
-    };
-    const auto field_cost = [&](Lanes lanes) { return bundle_cost(plan, {1, 1}, lanes, Pass::kBackward); };
-    // A bundle runs on one thread, so a lone one takes as long as two.
-    const auto total = [](int64_t bundles, double each) { return static_cast<double>(bundles + bundles % 2) * each; };
-
-    const double fields = total(by_pixel.bundles(), field_cost(kOwnScattered)),
-                 views = total(by_view.bundles(), view_cost(kOwnAligned));
-    whole_views_ = views < fields;
-    sparse_ = whole_views_ && saved_at_winners(kOwnAligned) > 0;
-    block_ = whole_views_ ? view : Size{1, 1};
-    cost_ = std::min(fields, views);
-    one_lane_cost_ =
-        std::min(total(by_pixel.windows(), field_cost(Lanes::kOne)), total(by_view.windows(), view_cost(Lanes::kOne)));
-    split_ = std::move(whole_views_ ? by_view : by_pixel);
+  // For bundles of `lanes` windows. No choice here depends on the threads.
+  Windows(const Plan& plan, const std::vector<Winner>& winners, int lanes = kLanes)
+      : plan_(plan), winners_(winners), lanes_(lanes) {
+    const double fields = cost_of_fields();
+    best_ = boxes(1);
+    // Bands of rows share a few views out among threads.
+    for (int bands = 2; bands <= kMostBands && best_.bundles() < kEnoughBundles && best_.cost < 3 * fields; bands *= 2)
+      if (Split banded = boxes(bands); banded.cost < best_.cost) best_ = std::move(banded);
+    boxed_ = best_.cost < fields;
+    if (!boxed_) best_ = Split{}, best_.cost = fields;
+    if (!boxed_ && lanes == kLanes) list_fields();
   }
 
-  int64_t bundles() const { return split_.bundles(); }
-  double cost() const { return cost_; }
-  double one_lane_cost() const { return one_lane_cost_; }
+  int64_t bundles() const { return best_.bundles(); }
+  double cost() const { return best_.cost; }
+  bool boxed() const { return boxed_; }
+  // Whether the last layer runs only at the winners.
+  bool sparse() const { return best_.sparse; }
+  // A bundle's usual block of the last map.
+  Size block() const { return best_.block; }
 
-  bool whole_views() const { return whole_views_; }
-  bool sparse() const { return sparse_; }
-  Size block() const { return block_; }
-
-  // Places bundle `index`, lists its winners, and returns its group.
+  // Places bundle `index`, lists its winners by row, column and lane, and returns its group.
   int place(int64_t index, Bundle& bundle, std::vector<Seed>& seeds) const {
-    const size_t* starts = &split_.window_starts[split_.bundle_starts[index]];
-    const int windows = static_cast<int>(split_.bundle_starts[index + 1] - split_.bundle_starts[index]);
+    const Window *first = &best_.windows[best_.starts[index]], *end = best_.windows.data() + best_.starts[index + 1];
     bundle.used = 0;
-    for (int lane = 0; lane < windows; ++lane) {
-      const Lane& at = winners_[starts[lane]].at;
-      bundle.add(whole_views_ ? Lane{at.image, at.view, plan_.bound, plan_.bound} : at);
+    for (const Window* window = first; window != end; ++window) {
+      const Winner& at = winners_[window->begin];
+      bundle.add({at.image, at.view, boxed_ ? 0 : at.row, boxed_ ? 0 : at.col});
     }
-    bundle.place(plan_, {{0, block_.rows}, {0, block_.cols}});
+    const Box block = boxed_ ? joint_box(first, end) : Box{{0, 1}, {0, 1}};
+    bundle.place(plan_, block);
     seeds.clear();
-    for (int lane = 0; lane < windows; ++lane) {
-      int slot = -1;
-      for (size_t i = starts[lane]; i < starts[lane + 1]; ++i) {
+    for (int lane = 0; lane < bundle.used; ++lane)
+      for (size_t i = first[lane].begin; i < first[lane].end; ++i) {
         const Winner& winner = winners_[i];
-        const bool opens = i == starts[lane] || winner.pixel_key() != winners_[i - 1].pixel_key();
-        slot += opens;
-        seeds.push_back({lane, winner.at.row - bundle.lanes[lane].row, winner.at.col - bundle.lanes[lane].col, slot,
-                         opens, winner.head, winner.grad});
+        seeds.push_back({lane, winner.row - bundle.lanes[lane].row, winner.col - bundle.lanes[lane].col, winner.head,
+                         static_cast<Real>(winner.grad), winner.opens_pixel});
       }
-    }
-    return winners_[*starts].group;
+    if (boxed_ && bundle.used > 1) sort_by(&Seed::col, block.cols, seeds), sort_by(&Seed::row, block.rows, seeds);
+    return winners_[first->begin].group;
   }
 
  private:
-  // Each list ends with the total.
-  struct Split {
-    std::vector<size_t> window_starts, bundle_starts;  // into the winners, and into the windows
+  static constexpr int kMostBands = 4, kEnoughBundles = 6;
 
-    int64_t windows() const { return static_cast<int64_t>(window_starts.size()) - 1; }
-    int64_t bundles() const { return static_cast<int64_t>(bundle_starts.size()) - 1; }
+  struct Window {
+    size_t begin, end;  // of its winners
+    int band = 0, pixels = 1;
+    Box box = {};
+  };
+  struct Split {
+    std::vector<Window> windows;
+    std::vector<size_t> starts{0};  // of the bundles, and last their end
+    Size block{1, 1};
+    bool sparse = false;
+    double cost = 0;
+
+    int64_t bundles() const { return static_cast<int64_t>(starts.size()) - 1; }
   };
 
-  // The winners that have a gradient, sorted by pixel_key.
-  void collect(const Arguments& arguments) {
-    const int views = plan_.per_view ? plan_.view_count() : 1;
-    const auto within = [](int64_t i, Span span) { return span.begin <= i && i < span.end; };
-    winners_.reserve(arguments.batch * plan_.results_per_image());
-    for (int group = 0; group < plan_.groups; ++group)
-      for (int64_t image = 0; image < arguments.batch; ++image)
-        for (int view = 0; view < views; ++view) {
-          const size_t first = winners_.size();
-          for (int head = 0; head < plan_.heads; ++head) {
-            const int64_t result = plan_.result(image, view, group, head), *index = arguments.indices + 3 * result;
-            if (!within(index[0], {0, plan_.view_count()}) || !within(index[1], plan_.scored_rows()) ||
-                !within(index[2], plan_.scored_cols()))
-              throw std::invalid_argument("indices lie outside the views or the bound");
-            const Lane at{image, static_cast<int>(index[0]), static_cast<int>(index[1]), static_cast<int>(index[2])};
-            const Real grad = static_cast<const Real*>(arguments.values)[result];
-            if (grad != 0) winners_.push_back({at, group, head, grad});
-          }
-          std::sort(winners_.begin() + first, winners_.end(), [](const Winner& a, const Winner& b) {
-            return std::tie(a.at.view, a.at.row, a.at.col, a.head) < std::tie(b.at.view, b.at.row, b.at.col, b.head);
-          });
-        }
+  // A bundle runs on one thread, so a lone one takes as long as two.
+  static double elapsed(double total, int64_t bundles) { return bundles % 2 ? total + total / bundles : total; }
+
+  static Box joint_box(const Window* first, const Window* end) {
+    Box box;
+    for (; first != end; ++first) box = box.joined(first->box);
+    return box;
   }
 
-  // Winners with one key share a window. A bundle's windows share their group's weights.
-  template <class Key>
-  Split split(Key key) const {
-    Split result;
+  // Stable, by counting.
+  static void sort_by(int Seed::* field, Span range, std::vector<Seed>& seeds) {
+    std::vector<size_t> next(range.size() + 1);
+    for (const Seed& seed : seeds) ++next[seed.*field - range.begin + 1];
+    std::partial_sum(next.begin(), next.end(), next.begin());
+    for (const Seed& seed : std::vector<Seed>(seeds)) seeds[next[seed.*field - range.begin]++] = seed;
+  }
+
+  // A bundle's windows share their group's weights, and their band.
+  void deal(Split& split) const {
+    const auto kind = [&](size_t i) {
+      return std::pair(winners_[split.windows[i].begin].group, split.windows[i].band);
+    };
+    for (size_t i = 1, count = split.windows.size(); i <= count; ++i)
+      if (i == count || i == split.starts.back() + lanes_ || kind(i) != kind(i - 1)) split.starts.push_back(i);
+  }
+
+  double cost_of_fields() const {
+    std::vector<int64_t> pixels(plan_.groups);
+    for (const Winner& winner : winners_) pixels[winner.group] += winner.opens_pixel;
+    int64_t bundles = 0;
+    for (const int64_t count : pixels) bundles += ceil_div<int64_t>(count, lanes_);
+    const double each = bundle_cost(plan_, {1, 1}, lanes_ > 1 ? Lanes::kScattered : Lanes::kOne, Pass::kBackward);
+    return elapsed(each * bundles, bundles);
+  }
+
+  void list_fields() {
     for (size_t i = 0; i < winners_.size(); ++i) {
-      if (i && key(winners_[i]) == key(winners_[i - 1])) continue;
-      const size_t window = result.window_starts.size();
-      if (!i || winners_[i].group != winners_[i - 1].group || window - result.bundle_starts.back() == kLanes)
-        result.bundle_starts.push_back(window);
-      result.window_starts.push_back(i);
+      if (winners_[i].opens_pixel) best_.windows.push_back({i, i});
+      ++best_.windows.back().end;
     }
-    result.bundle_starts.push_back(result.window_starts.size());
-    result.window_starts.push_back(winners_.size());
-    return result;
+    deal(best_);
+  }
+
+  Split boxes(int bands) const {
+    Split split;
+    const int band_rows = ceil_div(plan_.scored_rows().size(), bands);
+    for (size_t i = 0; i < winners_.size(); ++i) {
+      const Winner& winner = winners_[i];
+      const int band = bands > 1 ? (winner.row - plan_.bound) / band_rows : 0;
+      if (winner.opens_view || band != split.windows.back().band) split.windows.push_back({i, i, band, 0});
+      Window& window = split.windows.back();
+      ++window.end, window.pixels += winner.opens_pixel;
+      window.box = window.box.joined({{winner.row, winner.row + 1}, {winner.col, winner.col + 1}});
+    }
+    // Where every view has winners, a bundle is then one view of consecutive images, which is read fastest.
+    const auto key = [&](const Window& window) {
+      const Winner& at = winners_[window.begin];
+      return std::tuple(at.group, window.band, at.image / kLanes, plan_.per_view ? at.view : 0, window.begin);
+    };
+    if (lanes_ > 1 && (bands > 1 || plan_.per_view))
+      std::sort(split.windows.begin(), split.windows.end(), [&](auto& a, auto& b) { return key(a) < key(b); });
+    deal(split);
+    estimate(split);
+    return split;
+  }
+
+  void estimate(Split& split) const {
+    const Lanes lanes = lanes_ > 1 ? Lanes::kAligned : Lanes::kOne;
+    double total = 0, saved = 0, rows = 0, cols = 0;
+    for (int64_t i = 0; i < split.bundles(); ++i) {
+      const Window *first = &split.windows[split.starts[i]], *end = split.windows.data() + split.starts[i + 1];
+      const Box box = joint_box(first, end);
+      const Size block{box.rows.size(), box.cols.size()};
+      int64_t pixels = 0;
+      for (; first != end; ++first) pixels += first->pixels;
+      total += bundle_cost(plan_, block, lanes, Pass::kBackward);
+      saved += saved_at_winners(plan_, block, lanes, pixels);
+      rows += block.rows, cols += block.cols;
+    }
+    const int64_t bundles = std::max<int64_t>(split.bundles(), 1);
+    split.block = {static_cast<int>(std::ceil(rows / bundles)), static_cast<int>(std::ceil(cols / bundles))};
+    split.sparse = saved > 0;
+    split.cost = elapsed(total - std::max(saved, 0.0), bundles);
   }
 
   const Plan& plan_;
-  std::vector<Winner> winners_;
-  Split split_;
-  bool whole_views_, sparse_;
-  Size block_;  // of the last map
-  double cost_, one_lane_cost_;
+  const std::vector<Winner>& winners_;
+  const int lanes_;
+  Split best_;
+  bool boxed_;
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

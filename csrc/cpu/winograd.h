@@ -1,5 +1,5 @@
-// Winograd's method along rows: 8 products, at the points 0, ±1, ±2, ±1/2 and infinity, give 6 outputs of a
-// 3-tap kernel or 4 outputs of a 5-tap kernel. Kernel rows and channels are summed between the transforms.
+// Winograd's method along rows: 8 products, at the points 0, ±1, ±2, ±1/2 and infinity, give 9 - n outputs of a
+// kernel of n taps, from 2 to 6. Kernel rows and channels are summed between the transforms.
 //
 // A longer kernel is cut into chunks 4 taps apart, which read neighbouring tiles. A stride of s is a stride of 1
 // over pixels s times as wide, which they already are in memory.
@@ -23,13 +23,22 @@ constexpr PointPair kPairs[3] = {{1, 4.25, 1}, {2, 1.25, 0.25}, {0.5, 5, 4}};
 struct WinogradShape {
   int tile;      // outputs per tile
   int chunks;    // of the kernel
+  int points;    // infinity is left out where no chunk has the last tap
   int channels;  // of a wide input pixel
   int stride;
 
   explicit WinogradShape(const Layer& layer) : channels(layer.stride * layer.inputs), stride(layer.stride) {
-    const int taps = ceil_div(layer.kernel, layer.stride);
-    tile = taps <= 3 ? 6 : 4;
-    chunks = ceil_div(std::max(taps - 1, 1), 4);
+    const int taps = std::max(ceil_div(layer.kernel, layer.stride), 2);
+    tile = taps <= 6 ? kPoints + 1 - taps : 4;
+    chunks = taps <= 6 ? 1 : ceil_div(taps - 1, 4);
+    points = chunks * tile < taps || chunks == 1 ? kPoints : kPoints - 1;
+  }
+
+  // Calls body(tile), as a compile-time constant.
+  template <int Tile = 3, class Body>
+  ROTSYM_INLINE void with_tile(Body body) const {
+    if (tile == Tile) return body(std::integral_constant<int, Tile>());
+    if constexpr (Tile < kPoints - 1) with_tile<Tile + 1>(body);
   }
 
   // Tiles are counted from `origin`, the first column of the output or of the padded input.
@@ -41,49 +50,45 @@ struct WinogradShape {
     return {origin + tiles.begin * tile * stride, origin + ((tiles.end + chunks - 2) * tile + kPoints) * stride};
   }
 
-  int taps() const { return kPoints + 1 - tile; }
   int depth() const { return chunks * channels; }
 
-  // Where a tap's input d lies in a kernel row's run of [kx][input]. It may be past the end, and is -1 where the next
-  // chunk has that tap.
-  ptrdiff_t in_run(int tap, int d) const {
-    const int chunk = d / channels;
-    return tap == 4 && chunk < chunks - 1 ? -1 : static_cast<ptrdiff_t>(4 * chunk + tap) * channels + d % channels;
+  // The weights at each point, as [ky][chunk, input][output].
+  std::vector<Matrices> to_points(const Matrices& taps, Scratch& scratch) const {
+    std::vector<Matrices> result;
+    for (int point = 0; point < points; ++point) {
+      const Matrices& at_point = result.emplace_back(scratch, taps.count, depth(), taps.cols);
+      std::fill_n(at_point.data, at_point.size(), Real{0});
+      add_shares<false>(point, taps, at_point);
+    }
+    return result;
   }
 
-  // A tap's share in a point's weight: the point's power over its Lagrange denominator. Infinity takes the last tap.
-  Real factor(int point, int tap) const {
+  // Adds to the weights at one point the taps' shares in them, or does the adjoint of that.
+  template <bool Adjoint>
+  void add_shares(int point, const Matrices& taps, const Matrices& at_point) const {
+    Real shares[kPoints];
+    tap_shares(point, shares);
+    for (int ky = 0; ky < taps.count; ++ky)
+      for (int chunk = 0; chunk < chunks; ++chunk)
+        for (int tap = 0; tap < (chunk < chunks - 1 ? tile : kPoints + 1 - tile); ++tap) {
+          const ptrdiff_t first = static_cast<ptrdiff_t>(chunk * tile + tap) * channels;
+          const Real share = shares[tap];
+          if (share == 0 || first >= taps.rows) continue;
+          Real *own = taps.at(ky, first), *shared = at_point.at(ky, chunk * channels);
+          const ptrdiff_t size = std::min<ptrdiff_t>(channels, taps.rows - first) * taps.cols;
+          add_scaled(share, Adjoint ? shared : own, size, Adjoint ? own : shared);
+        }
+  }
+
+  // Each is a power of the point over its Lagrange denominator. Infinity takes the last tap.
+  void tap_shares(int point, Real* shares) const {
     constexpr double kAt[kPoints - 1] = {0, 1, -1, 2, -2, 0.5, -0.5};
-    if (point == kPoints - 1) return tap == taps() - 1;
-    double value = 1;
-    for (int power = 0; power < tap; ++power) value *= kAt[point];
-    for (const double other : kAt) value /= other == kAt[point] ? 1 : kAt[point] - other;
-    return static_cast<Real>(value);
-  }
-
-  // A filter per point. make(weight) lays out weight(output, ky, d) as a filter.
-  template <class Make>
-  std::vector<Filter> filters(const Parameters& p, Make make) const {
-    std::vector<Filter> by_tap, by_point;
-    const std::vector<ptrdiff_t> run = p.run_offsets();
-    std::vector<ptrdiff_t> offsets(depth());
-    for (int tap = 0; tap < taps(); ++tap) {
-      for (int d = 0; d < depth(); ++d)
-        offsets[d] = static_cast<size_t>(in_run(tap, d)) < run.size() ? run[in_run(tap, d)] : -1;
-      by_tap.push_back(make([&](int o, int ky, int d) {
-        return offsets[d] < 0 ? Real{0} : p.weights[p.row_offset(o, ky) + offsets[d]];
-      }));
+    constexpr double kDenominators[kPoints - 1] = {-1, -4.5, -4.5, 90, 90, 45.0 / 32, 45.0 / 32};
+    double share = point < kPoints - 1 ? 1 / kDenominators[point] : 0;
+    for (int tap = 0; tap < kPoints; ++tap) {
+      shares[tap] = point < kPoints - 1 ? static_cast<Real>(share) : tap == kPoints - tile;
+      if (point < kPoints - 1) share *= kAt[point];
     }
-    for (int point = 0; point < kPoints; ++point) {
-      const Filter& filter = by_point.emplace_back(by_tap[0].rows, by_tap[0].depth, by_tap[0].outputs);
-      Real* __restrict total = filter.weights();
-      std::fill_n(total, filter.size(), Real{0});
-      for (int tap = 0; tap < taps(); ++tap) {
-        const Real share = factor(point, tap), *term = by_tap[tap].weights();
-        for (size_t i = 0, size = filter.size(); i < size; ++i) total[i] += share * term[i];
-      }
-    }
-    return by_point;
   }
 
   // Transformed rows, each [point][tile][channel], for `tiles` tiles of output.
@@ -98,7 +103,7 @@ struct WinogradShape {
     // Channels that do not fill a register are transformed more slowly.
     const auto registers = [](int channels) { return channels / kPerRegister + channels % kPerRegister / 3.0; };
     const double outputs = ceil_div(layer.outputs, kPerRegister),
-                 products = outputs * kPoints * layer.kernel * shape.depth();
+                 products = outputs * shape.points * layer.kernel * shape.depth();
     const double per_tile =
         products + kInputCost * registers(shape.channels) * layer.stride + kOutputCost * registers(layer.outputs);
     return kMargin * outputs * layer.inputs * layer.kernel * layer.kernel -
@@ -110,10 +115,8 @@ class WinogradConvolution {
  public:
   const WinogradShape shape;
 
-  explicit WinogradConvolution(const Parameters& p)
-      : shape(p.layer), layer_(p.layer), bias_(p.bias), filters_(shape.filters(p, [&](auto weight) {
-          return Filter(layer_.kernel, shape.depth(), layer_.outputs, weight);
-        })) {
+  WinogradConvolution(const Parameters& p, const std::vector<Matrices>& points)
+      : shape(p.layer), layer_(p.layer), bias_(p.bias), filters_(points.begin(), points.end()) {
     const int tiles = filters_[0].pixels_per_tile;
     run_ = tiles * std::max(1, kProductBytes / (kPoints * kBytes * layer_.outputs * tiles));
   }
@@ -150,17 +153,18 @@ class WinogradConvolution {
     for (int run = 0, first = 0; run < runs.parts; first += runs.size(run++)) {
       const int count = runs.size(run);
       if (filter.blocks.parts == 1 && count <= filter.pixels_per_tile) {
-        const Series points{kPoints, pitch, product_pitch(), 1};
+        const Series points{shape.points, pitch, product_pitch(), 1};
         tile_function<ProductTile>(count, filter.blocks.small)(&filter, product, 0, first * product.step, points,
                                                                products);
       } else {
         const EvenSplit split(count, filter.pixels_per_tile);
-        for (int point = 0; point < kPoints; ++point)
+        for (int point = 0; point < shape.points; ++point)
           multiply(filters_[point], product, point * pitch + first * product.step, split,
                    products + point * product_pitch());
       }
+      if (shape.points < kPoints) std::fill_n(products + shape.points * product_pitch(), count * layer_.outputs, Vec{});
       Vec* pixels = out + static_cast<ptrdiff_t>(first) * shape.tile * layer_.outputs;
-      shape.tile == 6 ? finish<6>(products, count, pixels) : finish<4>(products, count, pixels);
+      shape.with_tile([&](auto tile) { finish<tile>(products, count, pixels); });
     }
   }
 

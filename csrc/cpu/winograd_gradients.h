@@ -1,4 +1,4 @@
-// The adjoint of WinogradConvolution, for a stride of 1. At each point it is the adjoint of a direct convolution.
+// The adjoint of WinogradConvolution. At each point it is the adjoint of a direct convolution.
 #pragma once
 
 #include <vector>
@@ -12,21 +12,21 @@ class WinogradAdjoint {
  public:
   const WinogradShape shape;
 
-  explicit WinogradAdjoint(const Parameters& p) : shape(p.layer), layer_(p.layer) {
-    const auto make = [&](auto weight) { return TransposedConvolution::make_filter(layer_, 0, shape.depth(), weight); };
-    for (Filter& filter : shape.filters(p, make)) points_.emplace_back(layer_, std::move(filter));
+  // Without `points`, it gives only the weights' gradient.
+  WinogradAdjoint(const Layer& layer, const std::vector<Matrices>& points) : shape(layer), layer_(layer) {
+    for (const Matrices& point : points) points_.emplace_back(layer, point);
   }
 
   // The length of the weights' gradient at all points.
-  ptrdiff_t sums() const { return kPoints * sums_per_point(); }
+  ptrdiff_t sums() const { return shape.points * sums_per_point(); }
 
   // Transforms `tiles` tiles of the output's gradient into row y of `grad`.
   void transform(const Vec* pixels, int tiles, const Rows& grad, int y) const {
-    shape.tile == 6 ? transform<6>(pixels, tiles, grad, y) : transform<4>(pixels, tiles, grad, y);
+    shape.with_tile([&](auto tile) { transform<tile>(pixels, tiles, grad, y); });
   }
 
   void add_weight_gradient(const Rows& grad, Span rows, int tiles, const Rows& spectra, Real* out) const {
-    for (int point = 0; point < kPoints; ++point)
+    for (int point = 0; point < shape.points; ++point)
       ROTSYM_TARGET::add_weight_gradient(layer_, shape.depth(), grad, rows, columns(point, tiles, grad), spectra,
                                          out + point * sums_per_point());
   }
@@ -34,7 +34,7 @@ class WinogradAdjoint {
   // Adds to an input row what `grad` sends it. `spectrum` is room for one transformed row.
   void add_row(const Rows& grad, int tiles, int y, const Rows& spectrum, Vec* pixels) const {
     spectrum.zero();
-    for (int point = 0; point < kPoints; ++point)
+    for (int point = 0; point < shape.points; ++point)
       points_[point].add_row(grad, columns(point, tiles, grad), y, spectrum);
     const ptrdiff_t channels = shape.channels, pitch = spectrum.pitch / kPoints;
     const Vec* in = spectrum.data;
@@ -54,21 +54,13 @@ class WinogradAdjoint {
       }
   }
 
-  // From the weights' gradient at the points to that of the taps, as [ky][kx][input][output].
-  std::vector<Real> taps(const Real* at_points) const {
-    const ptrdiff_t run = layer_.kernel * layer_.inputs, outputs = layer_.outputs;
-    std::vector<Real> out(layer_.weights());
-    for (int point = 0; point < kPoints; ++point)
-      for (int tap = 0; tap < shape.taps(); ++tap) {
-        const Real share = shape.factor(point, tap), *from = at_points + point * sums_per_point();
-        for (int ky = 0; ky < layer_.kernel; ++ky)
-          for (int d = 0; d < shape.depth(); ++d, from += outputs) {
-            const ptrdiff_t at = shape.in_run(tap, d);
-            if (at < 0 || at >= run) continue;
-            for (int o = 0; o < outputs; ++o) out[(ky * run + at) * outputs + o] += share * from[o];
-          }
-      }
-    return out;
+  // From the weights' gradient at the points to that of the taps.
+  Matrices taps(Real* at_points, Scratch& scratch) const {
+    const Matrices taps(scratch, layer_.kernel, layer_.kernel * layer_.inputs, layer_.outputs);
+    std::fill_n(taps.data, taps.size(), Real{0});
+    for (int point = 0; point < shape.points; ++point)
+      shape.add_shares<true>(point, taps, {taps.count, shape.depth(), taps.cols, at_points + point * sums_per_point()});
+    return taps;
   }
 
  private:
@@ -91,9 +83,10 @@ class WinogradAdjoint {
         out[7 * pitch] = g[Tile - 1];
         ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
           const Real at = kPairs[i].at;
-          Vec even = g[Tile - 2], odd = g[Tile - 1];
-          ROTSYM_UNROLL for (int j = Tile - 4; j >= 0; j -= 2) even = at * at * even + g[j],
-                                                               odd = at * at * odd + g[j + 1];
+          constexpr int kEven = (Tile - 1) / 2 * 2, kOdd = Tile / 2 * 2 - 1;  // the last of each
+          Vec even = g[kEven], odd = g[kOdd];
+          ROTSYM_UNROLL for (int j = kEven - 2; j >= 0; j -= 2) even = at * at * even + g[j];
+          ROTSYM_UNROLL for (int j = kOdd - 2; j >= 0; j -= 2) odd = at * at * odd + g[j];
           out[(2 * i + 1) * pitch] = even + at * odd;
           out[(2 * i + 2) * pitch] = even - at * odd;
         }
