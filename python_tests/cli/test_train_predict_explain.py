@@ -1,6 +1,8 @@
 import csv
 import io
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -63,6 +65,13 @@ def test_predict_labels_every_file(model, folder, capsys):
     assert list(rows[0]) == ["path", "label", "probability"]
     assert [row["label"] for row in rows] == ["'=bar"] * 15 + [LABELS[1]] * 15
     assert all(0.5 < float(row["probability"]) <= 1 for row in rows)
+
+
+def test_predict_imports_no_slow_library_but_torch(model, folder):
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from rotsym_ext.cli import main; main()"
+    command = [sys.executable, "-c", script, "predict", model, folder]
+    modules = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "torch" in modules and not modules & {"sklearn", "scipy", "matplotlib", "tifffile", "torch._dynamo"}
 
 
 def test_predict_goes_on_past_a_damaged_file_and_agrees_across_encodings(model, folder, tmp_path, capsys):

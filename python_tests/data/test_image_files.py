@@ -172,9 +172,27 @@ def test_fitting_commutes_with_turns_and_mirrors_and_keeps_the_range(height, wid
     np.testing.assert_allclose(fit_square(image[..., ::-1], side), square[..., ::-1], atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float64])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2, 0), (0, 2, 1), (2, 1, 0)])
+def test_a_large_image_in_any_layout_is_filtered_as_pillow_filters_it(dtype, axes):
+    image = np.random.default_rng(0).integers(0, 256, (3, 600, 600)).astype(dtype)
+    stored = image.transpose(axes).copy().transpose(np.argsort(axes))
+    planes = [Image.fromarray(plane.astype(np.float32)).resize((37, 37), Image.Resampling.BILINEAR) for plane in image]
+    np.testing.assert_allclose(fit_square(stored, 37), np.array(planes), atol=2e-3)
+    assert np.ptp(fit_square(np.full_like(stored, 77)[:, :500], 37)) == 0
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA"])
+def test_a_large_file_is_read_whole_and_stays_in_its_own_type(mode, tmp_path):
+    pillow(np.tile(RGB, (50, 30, 1)), mode)(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as image:
+        samples = np.atleast_3d(image.convert("L" if mode == "L" else "RGB")).transpose(2, 0, 1)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png").samples, samples, strict=True)
+
+
 def test_a_disc_stays_round_and_in_its_place():
     rows, columns = np.mgrid[:90, :200]
-    square = fit_square((np.hypot(rows - 40, columns - 150) < 25).astype(np.float32), 40)
+    square = fit_square((np.hypot(rows - 40, columns - 150) < 25)[None], 40)[0]
     places = np.mgrid[:40, :40].reshape(2, -1)
     centre, spread = np.average(places, axis=1, weights=square.ravel()), np.cov(places, aweights=square.ravel().clip(0))
     assert spread[0, 0] == pytest.approx(spread[1, 1], rel=0.01)

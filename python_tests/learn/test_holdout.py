@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from rotsym_ext.data.folders import LabelledImages
 from rotsym_ext.learn.calibration import fit_temperature
 from rotsym_ext.learn.holdout import Evaluation, error_interval, hold_out
-from rotsym_ext.learn.image_model import evaluate
+from rotsym_ext.learn.labelled import evaluate
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 9)), min_size=1, max_size=60), st.integers(0, 9))

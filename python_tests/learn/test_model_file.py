@@ -11,7 +11,7 @@ import torch
 from rotsym_ext import RotationInvariantClassifier
 from rotsym_ext.data.preprocessing import Preprocessing
 from rotsym_ext.learn.image_model import ImageModel
-from rotsym_ext.learn.model_file import KINDS, load_model, save_model
+from rotsym_ext.learn.model_file import KINDS, estimator_class, load_model, save_model
 
 # Two-channel layers, trained to tell a bar from a cross. It must load, and answer the same, in every later release.
 VERSION_1 = Path(__file__).with_name("version_1.safetensors")
@@ -21,13 +21,15 @@ IMAGES = np.random.default_rng(0).random((12, 3, 16, 16), dtype=np.float32)
 @pytest.mark.parametrize("labels", [["é", "=b"], [-1, 7], [False, True]])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_comes_back_the_same(kind, labels, tmp_path):
-    classifier = KINDS[kind](flip=True, random_state=0, **({"epochs": 1} if kind == "cnn" else {}))
+    classifier = estimator_class(kind)(flip=True, random_state=0, **({"epochs": 1} if kind == "cnn" else {}))
     model = ImageModel(classifier.fit(IMAGES, labels * 6), Preprocessing(16, 3, "fractions"))
     save_model(model, tmp_path / "m")
     loaded = load_model(tmp_path / "m")
     assert loaded.preprocessing == model.preprocessing and loaded.classifier.flip
     assert repr(loaded.classifier.classes_.tolist()) == repr(sorted(labels))
     np.testing.assert_array_equal(loaded.classifier.predict_proba(IMAGES), classifier.predict_proba(IMAGES))
+    light = load_model(tmp_path / "m", refittable=False).classifier
+    np.testing.assert_array_equal(light.predict_proba(IMAGES), classifier.predict_proba(IMAGES))
 
 
 def test_a_version_1_file_still_answers_the_same():

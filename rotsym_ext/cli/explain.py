@@ -28,11 +28,11 @@ def explain(
     from ..learn.model_file import load_model
     from ..studies.explanation import check_explainable, explain_file
 
-    loaded = load_model(model)
+    loaded = load_model(model, refittable=False)
     check_explainable(loaded)
     files = [file for file in find_images(paths) if not file.name.endswith(_SUFFIX)]
     output.mkdir(parents=True, exist_ok=True)
-    rows = Rows("path", "label", "probability", "x", "y", "angle", "mirrored", "picture")
+    rows = Rows("path", "label", "probability", "x", "y", "angle", "period", "picture")
     seen: Counter[str] = Counter()
     for file in track(files, None if sys.stdout.isatty() else "Explaining"):
         try:
@@ -45,6 +45,6 @@ def explain(
         repeat = seen[name.casefold()]
         picture = output / f"{name}{f'.{repeat}' * (repeat > 1)}{_SUFFIX}"
         found.draw(picture)
-        place = f"{found.x:.1f}", f"{found.y:.1f}", f"{found.evidence.angle:g}", found.evidence.mirrored
-        rows.write(file, found.label, f"{found.probability:.4f}", *place, picture)
+        turn = ("" if degrees is None else f"{degrees:g}" for degrees in (found.evidence.angle, found.evidence.period))
+        rows.write(file, found.label, f"{found.probability:.4f}", f"{found.x:.1f}", f"{found.y:.1f}", *turn, picture)
     rows.finish()

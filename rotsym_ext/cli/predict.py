@@ -18,10 +18,12 @@ ImagePaths = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Image
 @app.command()
 def predict(model: ModelPath, paths: ImagePaths) -> None:
     """Print each image's path, label and probability as CSV."""
+    from ..data.folders import find_images
     from ..learn.model_file import load_model
 
-    predictions = load_model(model).predict(paths, on_error=lambda error: rows.fail(error))
-    rows: Rows = Rows("path", "label", "probability")
+    loaded, files = load_model(model, refittable=False), find_images(paths)
+    rows = Rows("path", "label", "probability")
+    predictions = loaded.predict_files(files, on_error=rows.fail)
     for path, label, probability in track(predictions, None if sys.stdout.isatty() else "Predicting"):
         rows.write(path, label, f"{probability:.4f}")
     rows.finish()

@@ -35,7 +35,7 @@ def stability(
 
     if (kind := output.suffix.lower()[1:]) not in ("png", "pdf", "svg"):
         raise ValueError(f"{output}: the figure's name must end in .png, .pdf or .svg")
-    loaded = load_model(model)
+    loaded = load_model(model, refittable=False)
     files = list(find_images(paths))
     if output.exists() and any(map(output.samefile, [model, *files])):
         raise ValueError(f"{output}: the figure would replace one of the inputs; choose another place with -o")

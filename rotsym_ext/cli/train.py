@@ -51,17 +51,17 @@ def train(
     _check_destination(output, source)
 
     from ..data.folders import load_labelled
-    from ..learn.image_model import ImageModel, evaluate
-    from ..learn.model_file import KINDS, save_model
+    from ..learn.labelled import evaluate, train_model
+    from ..learn.model_file import estimator_class, save_model
 
-    classifier = KINDS[model.value](flip=flip, random_state=seed)
+    classifier = estimator_class(model.value)(flip=flip, random_state=seed)
     data = load_labelled(source, side=size, group_pattern=group)
     if model is Kind.cnn:
         classifier.set_params(epochs=epochs, max_size=data.preprocessing.side, verbose=True)
     count, channels, side, _ = data.images.shape
     typer.echo(f"{count:,} images of {len(set(data.labels))} classes, as {channels}×{side}×{side}", err=True)
     evaluation = evaluate(classifier, data, holdout, seed) if holdout else None
-    save_model(ImageModel.train(classifier, data), output)
+    save_model(train_model(classifier, data), output)
     if evaluation is not None:
         _report(evaluation)
     typer.echo(f"Saved {typer.format_filename(output)}, trained on all {count:,} images")

@@ -1,5 +1,6 @@
 """Find image files, and load a labelled set from a folder of classes or an .npz file."""
 
+import os
 import re
 import unicodedata
 import zipfile
@@ -13,7 +14,7 @@ import numpy as np
 
 from ..files import StrPath
 from ..progress import track
-from .images import SUFFIXES, Picture, from_array, read_image
+from .images import SUFFIXES, from_array, read_image
 from .preprocessing import MIN_SIDE, Fitted, Preprocessing, check_side, gather, map_files
 
 DEFAULT_SIDE = 64
@@ -59,36 +60,37 @@ def load_labelled(source: StrPath, *, side: int | None = None, group_pattern: st
     if source.is_dir():
         paths, labels = _list_classes(source)
         groups = None if group_pattern is None else _match_groups(source, paths, group_pattern)
-        side = side or _usual_side(read_image(path) for path in paths[:: -(-len(paths) // _SIZE_SAMPLES)])
+        side = side or _usual_side(map_files(_longer_side, paths[:: -(-len(paths) // _SIZE_SAMPLES)]))
         fitted: Iterable[Fitted] = map_files(partial(Fitted.read, side=side), paths)
     else:
         if group_pattern is not None:
             raise ValueError(f"{source}: an .npz has no file names to match; store an array named groups in it")
         arrays, labels, groups = _read_npz(source)
-        side = side or _usual_side([from_array(arrays[0], f"{source}[0]")])
+        side = side or _usual_side([max(from_array(arrays[0], f"{source}[0]").samples.shape[1:])])
         names = (f"{source}[{index}]" for index in range(len(arrays)))
         fitted = (Fitted.of(from_array(array, name), name, side) for array, name in zip(arrays, names, strict=True))
     images, preprocessing = gather(track(fitted, "Reading", len(labels)), len(labels))
     return LabelledImages(images, labels, groups, preprocessing)
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in _CLUTTER)
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    entries = (entry for entry in os.scandir(folder) if not entry.name.startswith(".") and entry.name not in _CLUTTER)
+    return sorted(entries, key=lambda entry: entry.name)
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     real = folder.resolve()
     if any(walked.is_relative_to(real) for walked in above):  # a link back up
         return
-    for path in _visible(folder):
-        if path.is_dir():
-            yield from _walk(path, (*above, real))
-        elif path.suffix.lower() in SUFFIXES:
-            yield path
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _walk(folder / entry.name, (*above, real))
+        elif entry.name.lower().endswith(SUFFIXES):
+            yield folder / entry.name
 
 
 def _list_classes(root: Path) -> tuple[list[Path], np.ndarray]:
-    folders = [path for path in _visible(root) if path.is_dir()]
+    folders = [root / entry.name for entry in _visible(root) if entry.is_dir()]
     if len(folders) < 2:
         found = f"only {folders[0].name!r}" if folders else "none"
         raise ValueError(f"{root}: needs one sub-folder for each of at least two classes, found {found}")
@@ -120,9 +122,12 @@ def _match_groups(root: Path, paths: Sequence[Path], pattern: str) -> np.ndarray
     return np.array(groups)
 
 
-def _usual_side(pictures: Iterable[Picture]) -> int:
-    longer = np.median([max(picture.pixels.shape[1:]) for picture in pictures])
-    return int(np.clip(longer, MIN_SIDE, DEFAULT_SIDE))
+def _longer_side(path: Path) -> int:
+    return max(read_image(path).samples.shape[1:])
+
+
+def _usual_side(sides: Iterable[int]) -> int:
+    return int(np.clip(np.median(list(sides)), MIN_SIDE, DEFAULT_SIDE))
 
 
 def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

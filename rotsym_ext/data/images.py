@@ -1,18 +1,19 @@
-"""Read one image file, whatever its encoding, as float32 channels."""
+"""Read one image file, whatever its encoding, as channels at their full depth."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import imagecodecs
 import numpy as np
-import tifffile
 from PIL import Image, UnidentifiedImageError
 
 from ..files import StrPath
+
+if TYPE_CHECKING:
+    import tifffile
 
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 80_000_000
@@ -24,15 +25,24 @@ _UNDER_TRANSPARENCY = 0.5
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_BIT_DEPTH = 24  # offset in the file
 _ORIENTATION_TAG = 274
+_STRIP_PIXELS = 2**17
 # EXIF orientation -> (mirror left to right first, counter-clockwise quarter turns)
 _UPRIGHT = {2: (True, 0), 3: (False, 2), 4: (True, 2), 5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
 
 
 class Picture(NamedTuple):
-    """Pixels (C, H, W), and whether they are fractions of an integer type's full scale rather than stored values."""
+    """Samples (C, H, W) in the file's own type, and the value of full brightness if that type has one."""
 
-    pixels: np.ndarray
-    fractions: bool
+    samples: np.ndarray
+    full: int | None
+
+    @property
+    def pixels(self) -> np.ndarray:
+        """float32. Integers of up to 16 bits become fractions of `full`, so that every depth of one picture agrees."""
+        return np.divide(self.samples, self.full or 1, dtype=np.float32)
+
+    def with_pixels(self, pixels: np.ndarray) -> "Picture":
+        return Picture(pixels, self.full and 1)
 
 
 def read_image(path: StrPath) -> Picture:
@@ -57,9 +67,15 @@ def from_array(array: np.ndarray, name: str) -> Picture:
     try:
         array = _channels_first(array)
         _check_size(*array.shape)
-        return _finish(_to_float(array), orientation=1)
+        return _finish(_picture(array), orientation=1)
     except _UnusableError as error:
         raise ValueError(f"{name}: {error}") from None
+
+
+def fits_float32(values: np.ndarray) -> bool:
+    """Whether every value is finite in float32. No copy is made."""
+    limit = float(np.finfo(np.float32).max)
+    return values.dtype.kind != "f" or (-limit <= float(values.min()) and float(values.max()) <= limit)
 
 
 class _UnusableError(Exception):
@@ -67,23 +83,39 @@ class _UnusableError(Exception):
 
 
 def _read_with_pillow(path: StrPath, header: bytes) -> Picture:
-    with Image.open(path, formats=("PNG", "JPEG", "BMP", "WEBP", "GIF", "PPM", "TIFF")) as image:
+    Image.preinit()  # the first five formats; to find any other, Pillow loads every plugin that it has
+    with Image.open(path, formats=("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "TIFF")) as image:
         _check_size(1, image.height, image.width)
         if image.format != "MPO" and getattr(image, "is_animated", False):  # a phone's MPO is a JPEG with a preview
             raise _UnusableError("an animation, not a single image")
         if image.format == "PNG" and header[_PNG_BIT_DEPTH] == 16:  # Pillow would cut colour to 8 bits
+            import imagecodecs
+
             samples = imagecodecs.png_decode(Path(path).read_bytes())
         elif image.mode == "I":  # a PGM of more than 8 bits, which Pillow stretches to 16
             samples = np.asarray(image).astype(np.uint16)
         elif image.has_transparency_data:
-            samples = np.asarray(image.convert("RGBA"))
+            samples = _pillow_samples(image, "RGBA")
         else:
-            samples = np.asarray(image if image.mode in ("L", "F", "RGB") else image.convert("RGB"))
+            samples = _pillow_samples(image, image.mode if image.mode in ("L", "F") else "RGB")
         orientation = image.getexif().get(_ORIENTATION_TAG, 1)
-    pixels, fractions = _to_float(np.atleast_3d(samples).transpose(2, 0, 1))
-    if len(pixels) in (2, 4):
-        pixels = _flatten(pixels, premultiplied=False)
-    return _finish(Picture(pixels, fractions), orientation)
+    picture = _picture(np.atleast_3d(samples).transpose(2, 0, 1))
+    if len(picture.samples) in (2, 4):
+        picture = _flatten(picture, premultiplied=False)
+    return _finish(picture, orientation)
+
+
+def _pillow_samples(image: Image.Image, mode: str) -> np.ndarray:
+    """Pillow copies what it hands to NumPy twice, so a large image goes in strips that stay in the cache."""
+    width, height = image.size
+    if width * height <= _STRIP_PIXELS:
+        return np.asarray(image if image.mode == mode else image.convert(mode))
+    samples = np.empty((height, width, len(mode)), np.float32 if mode == "F" else np.uint8)
+    rows = max(_STRIP_PIXELS // width, 1)
+    for top in range(0, height, rows):
+        strip = image.crop((0, top, width, min(top + rows, height)))
+        samples[top : top + rows] = np.atleast_3d(np.asarray(strip if strip.mode == mode else strip.convert(mode)))
+    return samples
 
 
 def _note_complaint(record: logging.LogRecord) -> bool:
@@ -115,6 +147,8 @@ def _strict() -> Iterator[None]:
 
 
 def _read_tiff(path: StrPath) -> Picture:
+    import tifffile  # only now, since that takes as long as reading hundreds of small files
+
     kinds = tifffile.PHOTOMETRIC
     with tifffile.TiffFile(path) as tiff:
         page = tiff.series[0].keyframe
@@ -126,22 +160,23 @@ def _read_tiff(path: StrPath) -> Picture:
         if page.photometric == kinds.PALETTE and len(samples) == 1 and page.colormap is not None:
             # Writers fill the low byte of an 8-bit palette in different ways, so it is dropped.
             palette = page.colormap >> 8 if page.colormap.max() > 255 else page.colormap
-            pixels, fractions = _to_float(palette.astype(np.uint8)[:, samples[0].astype(np.uint16)])
+            picture = _picture(palette.astype(np.uint8)[:, samples[0].astype(np.uint16)])
         else:
-            pixels, fractions = _to_float(samples, page.bitspersample if isinstance(page.bitspersample, int) else None)
-        if page.photometric == kinds.MINISWHITE and fractions:
-            pixels = 1 - pixels
+            picture = _picture(samples, page.bitspersample if isinstance(page.bitspersample, int) else None)
+        if page.photometric == kinds.MINISWHITE and picture.full:
+            picture = picture.with_pixels(1 - picture.pixels)
         if page.photometric == kinds.SEPARATED:
-            pixels = np.concatenate([(1 - pixels[:3]) * (1 - pixels[3]), pixels[4:]])
+            inks = picture.pixels
+            picture = picture.with_pixels(np.concatenate([(1 - inks[:3]) * (1 - inks[3]), inks[4:]]))
         alpha = tifffile.EXTRASAMPLE
         marked = len(page.extrasamples) == 1 and page.extrasamples[0] in (alpha.ASSOCALPHA, alpha.UNASSALPHA)
         # tifffile marks the last of any four channels as alpha, so in its files that may be a measurement.
-        if marked and (not tiff.is_shaped or (pixels[-1] == 1).all()):
-            pixels = _flatten(pixels, premultiplied=page.extrasamples[0] == alpha.ASSOCALPHA)
-        return _finish(Picture(pixels, fractions), page.tags.valueof(_ORIENTATION_TAG, 1))
+        if marked and (not tiff.is_shaped or _opaque(picture)):
+            picture = _flatten(picture, premultiplied=page.extrasamples[0] == alpha.ASSOCALPHA)
+        return _finish(picture, page.tags.valueof(_ORIENTATION_TAG, 1))
 
 
-def _tiff_samples(tiff: tifffile.TiffFile) -> np.ndarray:
+def _tiff_samples(tiff: "tifffile.TiffFile") -> np.ndarray:
     """(C, H, W): the samples of one page, or a stack of grey pages."""
     first = tiff.series[0]
     parts = [part for part in tiff.series if part is first or not part.keyframe.is_reduced]
@@ -176,30 +211,38 @@ def _check_size(channels: int, height: int, width: int) -> None:
         raise _UnusableError(f"{channels} channels of {width}×{height} are past the limit of {MAX_VALUES:,} values")
 
 
-def _to_float(samples: np.ndarray, bits: int | None = None) -> Picture:
-    """Integers of up to 16 bits become fractions of full scale, so that every depth of one picture agrees."""
+def _picture(samples: np.ndarray, bits: int | None = None) -> Picture:
     kind = samples.dtype.kind
     if kind not in "buif":
         raise _UnusableError(f"pixels of type {samples.dtype} are not supported")
-    with np.errstate(over="ignore"):
-        pixels = samples.astype(np.float32, order="C")
     if kind == "f" or samples.itemsize > 2:
-        if not np.isfinite(pixels).all():
+        if not fits_float32(samples):
             raise _UnusableError("has NaN or infinite pixels")
-        return Picture(pixels, False)
-    if kind != "b":
-        pixels /= 2 ** ((bits or 8 * samples.itemsize) - (kind == "i")) - 1
-    return Picture(pixels, True)
+        return Picture(samples, None)
+    return Picture(samples, 1 if kind == "b" else 2 ** ((bits or 8 * samples.itemsize) - (kind == "i")) - 1)
 
 
-def _flatten(pixels: np.ndarray, premultiplied: bool) -> np.ndarray:
+def _opaque(picture: Picture) -> bool:
+    return bool((picture.samples[-1] == (picture.full or 1)).all())
+
+
+def _flatten(picture: Picture, premultiplied: bool) -> Picture:
+    if _opaque(picture):
+        return Picture(picture.samples[:-1], picture.full)
+    pixels = picture.pixels
     colour, alpha = pixels[:-1], pixels[-1]
-    return (colour if premultiplied else colour * alpha) + _UNDER_TRANSPARENCY * (1 - alpha)
+    if not premultiplied:
+        colour *= alpha
+    colour += _UNDER_TRANSPARENCY * (1 - alpha)
+    return picture.with_pixels(colour)
 
 
 def _finish(picture: Picture, orientation: int) -> Picture:
-    pixels = picture.pixels
-    if len(pixels) == 3 and np.array_equal(pixels[0], pixels[1]) and np.array_equal(pixels[0], pixels[2]):
-        pixels = pixels[:1]  # grey that was saved as colour
-    mirror, turns = _UPRIGHT.get(orientation, (False, 0))
-    return Picture(np.rot90(pixels[..., ::-1] if mirror else pixels, turns, (1, 2)), picture.fractions)
+    samples = picture.samples
+    # Grey that was saved as colour. One row settles most colour images.
+    if len(samples) == 3 and all((part[1:] == part[0]).all() for part in (samples[:, samples.shape[1] // 2], samples)):
+        samples = samples[:1]
+    if orientation in _UPRIGHT:
+        mirror, turns = _UPRIGHT[orientation]
+        samples = np.rot90(samples[..., ::-1] if mirror else samples, turns, (1, 2))
+    return Picture(samples, picture.full)

@@ -1,13 +1,13 @@
 """Turn pictures of mixed sizes and encodings into one array, the same way in training and in use."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import numpy as np
 import torch
-from joblib import Parallel, delayed
 
 from ..files import StrPath
 from .images import MAX_CHANNELS, Picture, read_image
@@ -36,9 +36,9 @@ class Fitted:
 
     @classmethod
     def of(cls, picture: Picture, name: str, side: int) -> "Fitted":
-        pixels = fit_square(picture.pixels, side)
-        scale: Scale = "fractions" if picture.fractions else "large" if np.abs(pixels).max() > 2 else "small"
-        return cls(name, np.ascontiguousarray(pixels), scale)
+        pixels = Picture(fit_square(picture.samples, side), picture.full).pixels
+        scale: Scale = "fractions" if picture.full else "large" if np.abs(pixels).max() > 2 else "small"
+        return cls(name, pixels, scale)
 
     @classmethod
     def read(cls, path: StrPath, side: int) -> "Fitted":
@@ -47,8 +47,8 @@ class Fitted:
 
 def map_files(read: Callable[[Path], Result], paths: Iterable[Path]) -> Iterator[Result]:
     """`map` on a few threads, since decoders release the GIL."""
-    readers = min(torch.get_num_threads(), _MAX_READERS)
-    return Parallel(readers, backend="threading", return_as="generator")(delayed(read)(path) for path in paths)
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_READERS)) as readers:
+        yield from readers.map(read, paths)
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,24 @@
 """The scikit-learn classifier for images whose orientation means nothing."""
 
-import copy
-import dataclasses
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.special import softmax
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, check_consistent_length, check_random_state, check_scalar, column_or_1d
+from sklearn.base import ClassifierMixin
+from sklearn.utils import check_consistent_length, check_random_state, check_scalar, column_or_1d
 from sklearn.utils.class_weight import compute_sample_weight
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from ..data.resize import fit_square
-from .evidence import Evidence, find_evidence
-from .fitting import BATCH_SIZE, default_epochs, fit_network
+from .fitted import FittedNetwork, as_squares
+from .fitting import default_epochs, fit_network
 from .holdout import inseparable
-from .inputs import describe, fitted_images, training_set
+from .inputs import ImageEstimator, fitted_images, training_set
 from .network import MIN_SIDE, Architecture, Network
-from .training import default_device, predict
 
 
-class RotationInvariantClassifier(ClassifierMixin, BaseEstimator):
+class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator):
     """A convolutional classifier that gives one answer for every quarter turn, and nearly that at other angles.
 
     X is (n, H, W) or (n, C, H, W), on any one scale of values.
@@ -38,10 +32,6 @@ class RotationInvariantClassifier(ClassifierMixin, BaseEstimator):
         device: where to compute; by default the GPU if there is one.
         verbose: show progress bars, if standard error is a terminal.
     """
-
-    network_: Network
-    classes_: np.ndarray
-    image_shape_: tuple[int, int, int]
 
     def __init__(
         self,
@@ -90,12 +80,13 @@ class RotationInvariantClassifier(ClassifierMixin, BaseEstimator):
         side = int(max(min(max(images.shape[2:]), self.max_size), MIN_SIDE))
         network = Network(Architecture.choose(images.shape[1], side, len(self.classes_)), bool(self.flip))
         epochs = self.epochs or default_epochs(len(images))
+        squares = as_squares(images, side)
         fit_network(
             network,
-            _squares(images, side),
+            squares,
             targets,
             weights,
-            inseparable(images, members),
+            inseparable(squares.numpy(), members),
             epochs=epochs,
             seed=seed,
             device=device,
@@ -104,66 +95,14 @@ class RotationInvariantClassifier(ClassifierMixin, BaseEstimator):
         self.network_ = network
         return self
 
-    def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """Calibrated probabilities (n, classes), in the order of `classes_`."""
-        images = fitted_images(self, X)
-        network, device = self.network_, self._device()
-        if device.type != "cpu":
-            network = copy.deepcopy(network).to(device)  # the stored one stays where any machine can unpickle it
-        batch_size = BATCH_SIZE if device.type == "cpu" else 8 * BATCH_SIZE
-        logits = predict(network, _squares(images, network.architecture.side), batch_size)
-        return softmax(logits.double().numpy(), axis=1)
-
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        """The most probable label of each image."""
-        best = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[best]
-
-    def explain(self, X: ArrayLike) -> list[Evidence]:
-        """Where, and at what angle, each image shows its predicted class."""
-        images = fitted_images(self, X)
-        squares = _squares(images, self.network_.architecture.side)
-        return [find_evidence(self.network_, square).on_image(*images.shape[2:]) for square in squares]
-
-    def export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The fitted state as tensors and JSON, for a model file."""
-        check_is_fitted(self)
-        architecture = dataclasses.asdict(self.network_.architecture)
-        metadata = {"architecture": architecture, "flip": self.network_.flip, "image_shape": list(self.image_shape_)}
-        return self.network_.state_dict(), metadata
-
     @classmethod
-    def restore(
-        cls, tensors: dict[str, Tensor], metadata: dict[str, Any], classes: np.ndarray
-    ) -> "RotationInvariantClassifier":
+    def restore(cls, tensors: dict[str, Tensor], metadata: dict[str, Any], classes: np.ndarray) -> Any:
         """The inverse of `export`."""
-        architecture = Architecture(**metadata["architecture"])
-        if architecture.classes != len(classes):
-            raise ValueError(f"{len(classes)} labels for {architecture.classes} outputs")
-        with torch.device("meta"):  # the tensors bring their own memory, so a false size costs none
-            network = Network(architecture, metadata["flip"])
-        network.load_state_dict(tensors, assign=True)
-        estimator = cls(network.flip, max_size=architecture.side)
-        describe(estimator, metadata["image_shape"], classes)
-        estimator.network_ = network.eval()
-        return estimator
+        self = super().restore(tensors, metadata, classes)
+        return self.set_params(flip=self.network_.flip, max_size=self.network_.architecture.side)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "network_")
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        return tags
-
-    def _device(self) -> torch.device:
-        return default_device() if self.device is None else torch.device(self.device)
-
-
-def _squares(images: np.ndarray, side: int) -> Tensor:
-    if images.shape[2:] != (side, side):
-        squares = np.empty((*images.shape[:2], side, side), dtype=np.float32)
-        for square, image in zip(squares, images, strict=True):
-            square[...] = fit_square(image, side)
-        images = squares
-    return torch.from_numpy(np.require(images, requirements=["C", "W"]))
+    def _fitted_images(self, X: ArrayLike) -> np.ndarray:
+        return fitted_images(self, X)

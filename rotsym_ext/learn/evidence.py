@@ -9,15 +9,13 @@ from scipy.ndimage import gaussian_filter, map_coordinates
 from torch import Tensor
 
 from ..data.resize import source_position, square_position
-from .network import VIEWS, Network
+from .network import Network
+from .orientation import find_orientation
 
 _PATH_STEPS = 8
 # Widths of Gaussians, as shares of the image's side.
 _START_BLUR = 1 / 8
 _HEAT_BLUR = 1 / 14
-# Angles are sought without 0°, where an image escapes interpolation and its sharper features would win.
-_FINE_TURNS = range(5, 90, 10)
-_COARSE_TURNS = range(15, 90, 30)
 
 
 @dataclass(frozen=True)
@@ -25,15 +23,15 @@ class Evidence:
     """What speaks for the predicted class in one image.
 
     `heat` (H, W) is positive where the image speaks for the class and negative where against. It peaks at column `x`
-    and row `y`. The class's landmark, one learned feature, matches best when the image, mirrored left to right first
-    if `mirrored`, is turned `angle` degrees counter-clockwise.
+    and row `y`. Turning the image `angle` degrees counter-clockwise brings it to the pose that the model keeps for the
+    class. `period` is 360, or 180 if a half turn more would do as well. Both are None if no angle stands out.
     """
 
     heat: np.ndarray
     x: float
     y: float
-    angle: float
-    mirrored: bool
+    angle: float | None
+    period: int | None
 
     def on_image(self, height: int, width: int) -> "Evidence":
         """Evidence on a square, in the pixels of the `height` × `width` image that was fitted into that square."""
@@ -76,27 +74,5 @@ def find_evidence(network: Network, image: Tensor) -> Evidence:
         (slopes.mean(0) * (image - starts)).mean(0).sum(0).numpy(), side * _HEAT_BLUR, mode="constant"
     )
     y, x = divmod(int(heat.argmax()), side)
-    pose, view = divmod(
-        int(_matches(network, image[None], _FINE_TURNS)[0, :, network.landmarks[label]].argmax()), VIEWS
-    )
-    mirrored, degrees = network.poses(_FINE_TURNS)[pose]
-    return Evidence(heat, float(x), float(y), degrees + 90.0 * view, mirrored)
-
-
-@torch.no_grad()
-def choose_landmarks(network: Network, images: Tensor, targets: Tensor) -> None:
-    """Give each class the local feature that both marks it out and prefers one angle, to measure angles by."""
-    matches = torch.cat([_matches(network, batch, _COARSE_TURNS) for batch in images.split(32)])
-    best = matches.amax(1)
-    spread = best.std(0) + 1e-12
-    preference = (best - matches.topk(matches.shape[1] // 3, dim=1).values[:, -1]) / spread
-    for label in targets.unique():
-        members = targets == label
-        excess = (best[members].mean(0) - best.mean(0)) / spread
-        network.landmarks[label] = (excess * preference[members].mean(0)).argmax()
-
-
-def _matches(network: Network, images: Tensor, turns: range) -> Tensor:
-    """(N, poses × VIEWS, heads): each local feature's best score at each angle."""
-    values = network.local.pool(network.pose(images, turns))
-    return values.unflatten(0, (-1, len(images))).transpose(0, 1).flatten(1, 2)
+    angle, period = find_orientation(network, image, int(label)) or (None, None)
+    return Evidence(heat, float(x), float(y), angle, period)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from .calibration import fit_temperature
-from .evidence import choose_landmarks
 from .holdout import hold_out
 from .muon import Muon
 from .network import Network
+from .orientation import learn_templates
 from .training import Recipe, predict, train
 from .warp import distort, fade_patch
 
-BATCH_SIZE = 32
+_BATCH_SIZE = 32
 _LEARNING_RATE = 5e-3
 _WARMUP = 0.05
 _LABEL_SMOOTHING = 0.2
@@ -27,7 +27,7 @@ _CALIBRATION_SHARE = 0.2
 _CALIBRATION_IMAGES = 1000
 _FINISH_SHARE = 0.25
 _FINISH_RATE = 1.5e-3
-_LANDMARK_IMAGES = 24  # of each class
+_TEMPLATE_IMAGES = 24  # of each class
 
 
 def default_epochs(count: int) -> int:
@@ -70,7 +70,7 @@ def fit_network(
             torch.from_numpy(rows),
             torch.from_numpy(targets[rows]),
             _loss,
-            _Triangle(passes, BATCH_SIZE, rate, weight_decay=0.02, warmup=_WARMUP),
+            _Triangle(passes, _BATCH_SIZE, rate, weight_decay=0.02, warmup=_WARMUP),
             sample_weights=torch.from_numpy(weights[rows]),
             augment=augment,
             optimiser=partial(Muon, matrices=network.matrices()),
@@ -81,15 +81,15 @@ def fit_network(
     held = hold_out(targets, groups, min(_CALIBRATION_SHARE, _CALIBRATION_IMAGES / count), rng)
     learn(np.flatnonzero(~held), 1 - _FINISH_SHARE, _LEARNING_RATE, "Training")
     if held.any():
-        logits = predict(network, images[held], BATCH_SIZE).numpy()
+        logits = predict(network, images[held], _BATCH_SIZE).numpy()
         network.temperature.fill_(fit_temperature(logits, targets[held], weights[held]))
     learn(np.arange(count), _FINISH_SHARE, _FINISH_RATE, "Finishing")
     network.finish()
-    landmark_rows = np.concatenate(
-        [rng.permutation(np.flatnonzero(targets == label))[:_LANDMARK_IMAGES] for label in np.unique(targets)]
+    template_rows = np.concatenate(
+        [rng.permutation(np.flatnonzero(targets == label))[:_TEMPLATE_IMAGES] for label in np.unique(targets)]
     )
     network.cpu()
-    choose_landmarks(network, images[landmark_rows].cpu(), torch.from_numpy(targets[landmark_rows]))
+    learn_templates(network, images[template_rows].cpu(), torch.from_numpy(targets[template_rows]))
 
 
 class _Triangle(Recipe):

@@ -2,11 +2,11 @@
 
 import hashlib
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from scipy.stats import norm
 
 
 def inseparable(images: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
@@ -63,6 +63,6 @@ def error_interval(wrong: np.ndarray, groups: np.ndarray) -> tuple[float, float]
     if 0 < error < 1 and count > 1:
         variance = np.square(np.bincount(members, wrong - error)).sum() / len(wrong) ** 2 * count / (count - 1)
         size = np.clip(error * (1 - error) / max(variance, 1e-300), count, len(wrong))
-    spread = norm.ppf(0.975) ** 2 / size
+    spread = NormalDist().inv_cdf(0.975) ** 2 / size
     centre, half = error + spread / 2, np.sqrt(spread * error * (1 - error) + spread**2 / 4)
     return max(float((centre - half) / (1 + spread)), 0.0), min(float((centre + half) / (1 + spread)), 1.0)

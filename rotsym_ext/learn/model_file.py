@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import importlib
 import json
 from typing import Any
 
@@ -12,21 +13,29 @@ from torch import Tensor
 
 from ..data.preprocessing import Preprocessing
 from ..files import StrPath, atomic_write
-from .estimator import RotationInvariantClassifier
+from .fitted import FittedNetwork
 from .image_model import ImageModel
-from .scattering_svm import ScatteringClassifier
 
 FORMAT_VERSION = 1
-# A kind has `export() -> (tensors, JSON metadata)` and the class method `restore(tensors, metadata, classes)`.
-KINDS: dict[str, Any] = {"cnn": RotationInvariantClassifier, "scattering": ScatteringClassifier}
+# Each kind's module and class. The class has the name as its `KIND`, `export() -> (tensors, JSON metadata)`, and the
+# class method `restore(tensors, metadata, classes)`.
+KINDS = {"cnn": ("estimator", "RotationInvariantClassifier"), "scattering": ("scattering_svm", "ScatteringClassifier")}
 _KEY = "rotsym"
+
+
+def estimator_class(kind: str) -> Any:
+    """The scikit-learn estimator of one of `KINDS`, imported only now."""
+    module, name = KINDS[kind]
+    return getattr(importlib.import_module(f".{module}", __package__), name)
 
 
 def save_model(model: ImageModel, path: StrPath) -> None:
     """Write `model` to `path`. Whatever was there stays whole until the new file is."""
-    kind = next((name for name, kind in KINDS.items() if isinstance(model.classifier, kind)), None)
-    if kind is None:
+    kind = getattr(model.classifier, "KIND", None)
+    if kind not in KINDS:
         raise ValueError(f"a {type(model.classifier).__name__} cannot be saved as a model file")
+    if not hasattr(model.classifier, "classes_"):
+        raise ValueError("the classifier has not been fitted, so there is nothing to save")
     tensors, metadata = model.classifier.export()
     tensors = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
     header = {
@@ -41,8 +50,11 @@ def save_model(model: ImageModel, path: StrPath) -> None:
         file.write(safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
 
 
-def load_model(path: StrPath) -> ImageModel:
-    """Read a model. A damaged, foreign or newer file raises a ValueError that names it."""
+def load_model(path: StrPath, *, refittable: bool = True) -> ImageModel:
+    """Read a model. A damaged, foreign or newer file raises a ValueError that names it.
+
+    Unless `refittable`, a CNN comes back as a `FittedNetwork`, which spares the import of scikit-learn.
+    """
     open(path, "rb").close()  # Python's own errors name the file and the cause
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -56,7 +68,7 @@ def load_model(path: StrPath) -> ImageModel:
     try:
         header = json.loads(text)
         if header["version"] <= FORMAT_VERSION:
-            return _restore(header, tensors)
+            return _restore(header, tensors, refittable)
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path}: the model file is damaged ({str(error).splitlines()[0]})") from error
     raise ValueError(
@@ -64,10 +76,11 @@ def load_model(path: StrPath) -> ImageModel:
     )
 
 
-def _restore(header: dict[str, Any], tensors: dict[str, Tensor]) -> ImageModel:
+def _restore(header: dict[str, Any], tensors: dict[str, Tensor], refittable: bool) -> ImageModel:
     if header.pop("checksum") != _checksum(header, tensors):
         raise ValueError("its checksum does not match")
-    classifier = KINDS[header["kind"]].restore(tensors, header["classifier"], np.array(header["labels"]))
+    kind = FittedNetwork if header["kind"] == FittedNetwork.KIND and not refittable else estimator_class(header["kind"])
+    classifier = kind.restore(tensors, header["classifier"], np.array(header["labels"]))
     return ImageModel(classifier, Preprocessing(**header["preprocessing"]))
 
 

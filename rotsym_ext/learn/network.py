@@ -14,6 +14,7 @@ from .warp import turn
 MIN_SIDE = 12
 VIEWS = 4  # the op's quarter turns
 TURNS = (0.0, 30.0, 60.0)  # made before the op, and averaged, in prediction
+HARMONICS = 6  # of the angle, in a class's template
 _WIDTHS = (24, 24, 32, 48, 48)
 _HALVING_ORDER = (2, 0, 1)  # which of those layers take a stride, as the image grows
 _LARGEST_MAP = 10
@@ -147,7 +148,9 @@ class Network(nn.Module):
     centre: Tensor
     scale: Tensor
     temperature: Tensor
-    landmarks: Tensor
+    feature_median: Tensor
+    feature_spread: Tensor
+    templates: Tensor
 
     def __init__(self, architecture: Architecture, flip: bool) -> None:
         super().__init__()
@@ -156,7 +159,11 @@ class Network(nn.Module):
         self.register_buffer("centre", torch.zeros(architecture.channels, 1, 1))
         self.register_buffer("scale", torch.ones(architecture.channels, 1, 1))
         self.register_buffer("temperature", torch.ones(()))
-        self.register_buffer("landmarks", torch.zeros(architecture.classes, dtype=torch.long))
+        # What orientation.py reads angles by. The templates are complex, stored as pairs.
+        features = architecture.heads + architecture.widths[-1]
+        self.register_buffer("feature_median", torch.zeros(features))
+        self.register_buffer("feature_spread", torch.ones(features))
+        self.register_buffer("templates", torch.zeros(architecture.classes, HARMONICS, features, 2))
         self.float()
 
     @property
@@ -191,16 +198,11 @@ class Network(nn.Module):
         # This is asinh, which torch does not vectorise.
         return (_KNEE * (values.abs() + (values * values + 1).sqrt()).log()).copysign(values)
 
-    def poses(self, turns: Sequence[float] = TURNS) -> list[tuple[bool, float]]:
-        """(mirrored, degrees) pairs; by default those over which a prediction is averaged."""
-        return [(mirrored, degrees) for mirrored in (False, True)[: 1 + self.flip] for degrees in turns]
-
     def pose(self, images: Tensor, turns: Sequence[float] = TURNS) -> Tensor:
-        """(poses × N, C, side, side), standardised."""
+        """(mirrors × turns × N, C, side, side), standardised."""
         images = self.standardise(images)
-        return torch.cat(
-            [turn(images.flip(-1) if mirrored else images, degrees) for mirrored, degrees in self.poses(turns)]
-        )
+        mirrors = [images, images.flip(-1)] if self.flip else [images]
+        return torch.cat([turn(mirror, degrees) for mirror in mirrors for degrees in turns])
 
     def forward(self, images: Tensor) -> Tensor:
         posed = self.pose(images)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from torch import Tensor
 
 from ..scattering import ImageScattering, Stability, measure_stability
-from .inputs import as_images, fitted_images
+from .inputs import ImageEstimator, fitted_images, training_images
 from .training import default_device
 
 _BATCH_VALUES = 2**20
@@ -23,7 +23,7 @@ _LAYER_WEIGHT = 0.3
 _build_network = functools.lru_cache(maxsize=4)(ImageScattering)
 
 
-class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ImageEstimator):
     """Turns images `(n, H, W)` or `(n, C, H, W)` into rows of features that are ready for a kernel method.
 
     `fit` learns to decorrelate the channels, and to centre and scale the features so that two training images are a
@@ -59,7 +59,7 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         return self
 
     def fit_transform(self, X: ArrayLike, y: object = None) -> np.ndarray:
-        images = as_images(self, X)
+        images = training_images(self, X)
         self.image_shape_, self.n_features_in_ = images.shape[1:], images[0].size
         self.channel_mean_, self.whitening_ = _whitening(images)
         features = self._pooled(images)  # (n, channels, blocks, features)
@@ -85,7 +85,6 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 

@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from scipy.special import softmax
-from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.base import ClassifierMixin, clone
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
 from sklearn.utils import check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from .arrays import describe
 from .calibration import fit_temperature
-from .inputs import describe, training_set
+from .inputs import ImageEstimator, training_set
 from .scattering_features import ScatteringTransformer
 
 # Up to this many images the whole kernel matrix is computed at once, which is far quicker than libsvm's own kernel.
@@ -23,7 +24,7 @@ _FOLDS = 5
 _PREDICT_ROWS = 1024
 
 
-class ScatteringClassifier(ClassifierMixin, BaseEstimator):
+class ScatteringClassifier(ClassifierMixin, ImageEstimator):
     """Classifies images `(n, H, W)` or `(n, C, H, W)` by one Gaussian-kernel SVM for each class against the rest.
 
     Args:
@@ -33,6 +34,8 @@ class ScatteringClassifier(ClassifierMixin, BaseEstimator):
         gamma: the kernel is exp(-gamma · squared distance), where the mean squared distance is 1.
         random_state: seeds the folds on which the probabilities are calibrated.
     """
+
+    KIND = "scattering"
 
     classes_: np.ndarray
     image_shape_: tuple[int, ...]
@@ -111,11 +114,6 @@ class ScatteringClassifier(ClassifierMixin, BaseEstimator):
         if self.predict_proba(np.zeros((1, *self.image_shape_))).shape != (1, len(classes)):
             raise ValueError("its machines do not match its labels")
         return self
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        return tags
 
     def _arrays(self) -> list[tuple[object, str]]:
         own: list[tuple[object, str]] = [(self, name) for name in ("support_vectors_", "coefficients_", "intercepts_")]

@@ -47,17 +47,17 @@ class Explanation:
         heat = self.evidence.heat / max(np.abs(self.evidence.heat).max(), 1e-30)
         alpha = 0.8 * np.minimum(np.abs(heat), 1) ** 0.7
         heated.imshow(heat, extent=extent, cmap="bwr", vmin=-1, vmax=1, alpha=alpha, interpolation="bicubic")
-        # The arrow points to what is "up" in the view where the class's landmark matches best.
-        radians, length = math.radians(self.evidence.angle), _ARROW * 2 * half
-        across = length * math.sin(radians) * (-1 if self.evidence.mirrored else 1)
-        tip = (self.x + across, self.y - length * math.cos(radians))
         outline = [withStroke(linewidth=3.5, foreground="black")]
+        arrow = {"arrowstyle": "->", "color": _MARK, "linewidth": 1.5, "shrinkA": 8, "path_effects": outline}
+        angle, period, length = self.evidence.angle, self.evidence.period, _ARROW * 2 * half
+        turns = [] if angle is None else [angle] if period == 360 else [angle, angle + 180]
         for axes in (plain, heated):
             axes.plot(self.x, self.y, "o", color=_MARK, fillstyle="none", markersize=14, path_effects=outline)
-            arrow = {"arrowstyle": "->", "color": _MARK, "linewidth": 1.5, "shrinkA": 8, "path_effects": outline}
-            axes.annotate("", tip, (self.x, self.y), arrowprops=arrow, annotation_clip=False)
+            for radians in map(math.radians, turns):  # each arrow points to what is up after that turn
+                tip = (self.x + length * math.sin(radians), self.y - length * math.cos(radians))
+                axes.annotate("", tip, (self.x, self.y), arrowprops=arrow, annotation_clip=False)
             axes.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5), xticks=[], yticks=[])
-        where = f"x {self.x:.0f}, y {self.y:.0f}, {self.evidence.angle:.0f}°{', mirrored' * self.evidence.mirrored}"
+        where = f"x {self.x:.0f}, y {self.y:.0f}, {' or '.join(f'{turn:.0f}°' for turn in turns) or 'no clear angle'}"
         plain.set_xlabel(f"strongest evidence: {where}")
         heated.set_xlabel("red speaks for the label, blue against")
         label = str(self.label).encode(errors="replace").decode()
@@ -78,10 +78,10 @@ def explain_file(model: ImageModel, path: StrPath) -> Explanation:
     picture = read_image(path)
     image = model.preprocessing.conform(Fitted.of(picture, str(path), model.preprocessing.side))[None]
     probabilities, (evidence,) = model.classifier.predict_proba(image)[0], model.classifier.explain(image)
-    _, height, width = picture.pixels.shape
+    _, height, width = picture.samples.shape
     label = model.classifier.classes_.tolist()[probabilities.argmax()]
     x, y = evidence.position(height, width)
-    return Explanation(label, float(probabilities.max()), x, y, evidence, (height, width), _preview(picture.pixels))
+    return Explanation(label, float(probabilities.max()), x, y, evidence, (height, width), _preview(picture.samples))
 
 
 def _preview(pixels: np.ndarray) -> np.ndarray:

@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from ..learn.inputs import as_images
-from ..learn.scattering_svm import ScatteringClassifier
+from ..learn.arrays import as_images
 from ..ops.options import whole
 from ..progress import track
 from ..scattering import Stability, deform, jacobian_norm, random_field
@@ -59,7 +58,7 @@ def stability_report(classifier: Any, X: ArrayLike, *, angles: int = 72, seed: i
     as long as their Jacobians stay within 1/2.
     """
     angles = whole("angles", angles, 1, MAX_ANGLES)
-    images = torch.tensor(as_images(classifier, X))
+    images = torch.from_numpy(as_images(X).astype(np.float32, order="C"))
     layout = np.shape(X)[1:]
     batches = images.split(max(1, _BATCH_VALUES // images[0].numel()))
 
@@ -86,7 +85,7 @@ def stability_report(classifier: Any, X: ArrayLike, *, angles: int = 72, seed: i
     ]
 
     bounds = None
-    if isinstance(classifier, ScatteringClassifier):
+    if getattr(classifier, "KIND", None) == "scattering":
         figures = [[torch.stack(classifier.features_.stability(X, size * tau)) for tau in fields] for size in sizes]
         bounds = Stability(*torch.stack([torch.cat(each, dim=1).mean(1) for each in figures], dim=1))
     return StabilityReport(len(images), rotations, deformations, bounds)

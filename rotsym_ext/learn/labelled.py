@@ -1,0 +1,37 @@
+"""Fit a classifier to a labelled set of image files, and measure it on images that it has not seen."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.utils.validation import has_fit_parameter
+
+from ..data.folders import LabelledImages
+from .holdout import Evaluation, hold_out, inseparable
+from .image_model import ImageModel
+
+
+def train_model(classifier: Any, data: LabelledImages) -> ImageModel:
+    """Fit a copy of `classifier` to all of `data`."""
+    return ImageModel(_fit(classifier, data, slice(None)), data.preprocessing)
+
+
+def evaluate(classifier: Any, data: LabelledImages, share: float = 0.2, seed: int = 0) -> Evaluation:
+    """Fit a copy of `classifier` without about `share` of each class, and test it on those images.
+
+    Each group stays on one side of the split, and so do copies of one image.
+    """
+    if not 0 < share <= 0.5:
+        raise ValueError(f"the held-out share must be above 0 and at most 0.5, got {share}")
+    groups = inseparable(data.images, data.groups)
+    held = hold_out(data.labels, groups, share, np.random.default_rng(seed))
+    if not held.any():
+        unit = "different images" if data.groups is None else "groups that share no image"
+        raise ValueError(f"nothing can be held out without emptying a class: each class needs at least two {unit}")
+    fitted = _fit(classifier, data, ~held)
+    return Evaluation.of(fitted.classes_, data.labels[held], fitted.predict(data.images[held]), groups[held])
+
+
+def _fit(classifier: Any, data: LabelledImages, rows: slice | np.ndarray) -> Any:
+    extra = {"groups": data.groups[rows]} if data.groups is not None and has_fit_parameter(classifier, "groups") else {}
+    return clone(classifier).fit(data.images[rows], data.labels[rows], **extra)
