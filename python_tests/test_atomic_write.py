@@ -1,6 +1,6 @@
 import pytest
 
-from rotsym_ext.files import atomic_write
+from rotsym_ext.files import atomic_write, check_writable
 
 
 def test_the_old_file_stays_until_the_new_one_is_whole(tmp_path):
@@ -25,7 +25,9 @@ def test_an_unwritable_place_is_named_on_entry(tmp_path, name):
     (tmp_path / "plain").touch()
     with pytest.raises(OSError) as caught, atomic_write(tmp_path / name):
         pytest.fail("the block ran")
-    assert caught.value.filename == str(tmp_path / name)
+    with pytest.raises(OSError) as early:
+        check_writable(tmp_path / name)
+    assert caught.value.filename == str(tmp_path / name) and str(early.value) == str(caught.value)
 
 
 def test_a_link_keeps_pointing_at_the_file(tmp_path):

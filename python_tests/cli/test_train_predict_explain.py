@@ -93,6 +93,21 @@ def test_predict_checks_its_paths_before_printing(model, folder, tmp_path, capsy
         assert not rows and message in errors
 
 
+def test_a_full_disk_under_the_output_is_named(model, folder, monkeypatch, capsys):
+    with open("/dev/full", "wb", buffering=0) as full:
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(full))
+        assert rotsym("predict", model, folder) == 1
+        monkeypatch.undo()
+    assert capsys.readouterr().err == "rotsym: standard output: No space left on device\n"
+
+
+def test_a_set_too_large_for_memory_gets_one_line(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("rotsym_ext.data.folders.gather", lambda *_: np.empty(2**60, np.uint8))
+    assert rotsym("train", folder, "-o", tmp_path / "m") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "out of memory" in line and "EiB" in line
+
+
 @pytest.mark.parametrize("cell", ["=1+1", "+a", "-2+3", "@SUM(A1)", "\t=1", " =1", "\r=1"])
 def test_formulas_stay_text(cell, capsys):
     Rows("a", "b", "c").write(cell, "-1", 'one,\r"two"')
@@ -116,8 +131,8 @@ def test_faults_are_reported_before_training_and_spoil_no_model(model, folder, t
     (damaged / LABELS[1] / "z.jpg").touch()
     image = damaged / LABELS[0] / "slide0_0.png"
     for arguments, message in [
-        ((folder, "-o", tmp_path / "absent" / "m"), "cannot be written"),
-        ((folder, "-o", tmp_path), "is a folder"),
+        ((folder, "-o", tmp_path / "absent" / "m"), "m: No such file"),
+        ((folder, "-o", tmp_path), "Is a directory"),
         ((old, "-o", old), "overwrite"),
         ((damaged, "-o", image), "overwrite"),
         ((damaged, "-o", old), "z.jpg"),

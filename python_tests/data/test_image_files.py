@@ -162,6 +162,17 @@ def test_a_cut_file_is_never_read_as_another_picture(name, tmp_path):
             np.testing.assert_allclose(found, pixels[: len(found)] if name == "appended.tif" else pixels, atol=1e-6)
 
 
+@pytest.mark.parametrize("name", [name for name in ENCODINGS if name.endswith("png") and "tiff" not in name])
+def test_a_png_with_a_hole_is_refused(name, tmp_path):
+    path = tmp_path / name
+    ENCODINGS[name][0](path)
+    whole = path.read_bytes()
+    for start in range(whole.index(b"IDAT") + 8, len(whole) - 16, 7):
+        path.write_bytes(whole[:start].ljust(len(whole), b"\0"))  # as a download into a reserved file leaves it
+        with pytest.raises(ValueError, match="damaged"):
+            read_image(path)
+
+
 @given(st.integers(1, 50), st.integers(1, 50), st.integers(8, 33))
 def test_fitting_commutes_with_turns_and_mirrors_and_keeps_the_range(height, width, side):
     image = np.random.default_rng(0).random((2, height, width), dtype=np.float32)

@@ -6,6 +6,7 @@ import tifffile
 from PIL import Image
 
 from rotsym_ext.data.folders import find_images, load_labelled
+from rotsym_ext.data.preprocessing import map_files
 
 
 def save(path, shape=(16, 16), value=51):
@@ -94,6 +95,13 @@ def test_an_npz_that_cannot_be_used_names_the_cause(arrays, message, tmp_path):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(ValueError, match=rf"a\.npz.*{message}"):
         load_labelled(tmp_path / "a.npz")
+
+
+def test_files_are_read_in_order_and_only_a_little_ahead():
+    assert list(map_files(str, range(500))) == list(map(str, range(500)))
+    paths = iter(range(500))
+    results = map_files(str, paths)
+    assert next(results) == "0" and next(paths) < 100
 
 
 def test_full_size_images_are_not_kept(tmp_path):

@@ -54,15 +54,16 @@ def test_a_study_writes_results_table_and_plot(study):
     assert Image.open(study / "boxplot.png").width > 400
 
 
-def test_a_killed_study_on_two_workers_resumes_to_the_same_results(study, tmp_path):
+def test_a_killed_study_leaves_no_worker_and_resumes_to_the_same_results(study, tmp_path):
     command = [sys.executable, "-m", "rotsym_ext.cli", "reproduce", "squares", *SMALL.split(), "-o", tmp_path]
-    with subprocess.Popen([*command, "--runs", "500", "--jobs", "1"]) as process:
+    with subprocess.Popen([*command, "--runs", "500", "--jobs", "2"], stdout=subprocess.PIPE) as process:
         while not saved_runs(tmp_path) and process.poll() is None:
             time.sleep(0.01)
         process.kill()
+        process.communicate(timeout=60)  # the pipe stays open for as long as any worker lives
     stamps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("runs/*.json")}
     assert stamps and not (tmp_path / "results.json").exists()
-    assert rotsym(f"reproduce squares {SMALL} --jobs 2 -o", tmp_path) == 0
+    assert rotsym(f"reproduce squares {SMALL} --jobs 1 -o", tmp_path) == 0
     assert saved_runs(study).items() <= saved_runs(tmp_path).items()
     assert (tmp_path / "results.json").read_text() == (study / "results.json").read_text()
     assert stamps == {path: path.stat().st_mtime_ns for path in stamps}

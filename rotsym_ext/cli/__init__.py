@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from . import demo, explain, info, predict, reproduce, stability, train
+from .rows import complain
 
 app = typer.Typer(
     help="Rotation-invariant image classifiers on fused PyTorch kernels.",
@@ -19,11 +20,9 @@ for command in (train, predict, explain, stability, demo, reproduce, info):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the command line. Bad input and failed file access end in one line and exit code 1."""
+    """Run the command line. Bad input, failed file access and a lack of memory end in one line and exit code 1."""
     try:
         app(arguments, prog_name="rotsym")
-    except (ValueError, OSError) as error:
-        named = isinstance(error, OSError) and error.filename and error.strerror
-        message = f"{error.filename}: {error.strerror}" if named else error  # type: ignore[union-attr]
-        typer.echo(f"rotsym: {message}", err=True)
+    except (ValueError, OSError, MemoryError) as error:
+        complain(error)
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""CSV on standard output, for commands that work through many files."""
+"""What commands print: CSV for those that work through many files, and one line for a failure."""
 
 import csv
 import io
@@ -10,6 +10,16 @@ import typer
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+
+def complain(error: Exception) -> None:
+    """Put the cause of a failure in one line on standard error."""
+    message = str(error)
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        message = f"{error.filename}: {error.strerror}"
+    elif isinstance(error, MemoryError):
+        message = f"out of memory; use fewer or smaller images. {error}"
+    typer.echo(f"rotsym: {message}", err=True)
 
 
 class Rows:
@@ -24,11 +34,15 @@ class Rows:
     def write(self, *cells: Any) -> None:
         line = io.StringIO()
         csv.writer(line).writerow(_as_text(str(cell)) for cell in cells)  # its CRLF ending makes it quote both
-        sys.stdout.write(line.getvalue().removesuffix("\r\n") + "\n")
+        try:
+            print(line.getvalue().removesuffix("\r\n"), flush=True)
+        except OSError as error:
+            error.filename = "standard output"
+            raise
 
     def fail(self, error: Exception) -> None:
         self.failures += 1
-        typer.echo(f"rotsym: {error}", err=True)
+        complain(error)
 
     def finish(self) -> None:
         if self.failures:

@@ -17,7 +17,7 @@ _MAX_ANGLE_ROWS = 24
 def stability(
     model: Annotated[Path, typer.Argument(help="A model file from `rotsym train`.")],
     paths: Annotated[list[Path], typer.Argument(help="Images, or folders of them.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The figure: PNG, PDF or SVG.")] = Path(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The figure: PNG, JPEG, PDF or SVG.")] = Path(
         "stability.png"
     ),
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="Draw this many images, if there are more.")] = 32,
@@ -28,22 +28,20 @@ def stability(
     import numpy as np
 
     from ..data.folders import find_images
-    from ..files import atomic_write
     from ..learn.model_file import load_model
+    from ..studies.figures import check_figure_path, save_figure
     from ..studies.stability import stability_report
     from ..studies.stability_plot import stability_figure
 
-    if (kind := output.suffix.lower()[1:]) not in ("png", "pdf", "svg"):
-        raise ValueError(f"{output}: the figure's name must end in .png, .pdf or .svg")
+    check_figure_path(output)
     loaded = load_model(model, refittable=False)
     files = list(find_images(paths))
     if output.exists() and any(map(output.samefile, [model, *files])):
         raise ValueError(f"{output}: the figure would replace one of the inputs; choose another place with -o")
     chosen = np.sort(np.random.default_rng(seed).permutation(len(files))[:limit])
-    with atomic_write(output) as file:
-        images = loaded.preprocessing.load(files[index] for index in chosen)
-        report = stability_report(loaded.classifier, images, angles=angles, seed=seed)
-        stability_figure(report).savefig(file, format=kind, dpi=110)
+    images = loaded.preprocessing.load(files[index] for index in chosen)
+    report = stability_report(loaded.classifier, images, angles=angles, seed=seed)
+    save_figure(stability_figure(report), output)
     _print_tables(report)
     typer.echo(f"Measured on {report.images} of {len(files)} images. Saved {output}")
 

@@ -1,11 +1,12 @@
 """`rotsym train`: from labelled images to a model file."""
 
 import enum
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from ..files import check_writable
 
 if TYPE_CHECKING:
     from ..learn.holdout import Evaluation
@@ -68,17 +69,11 @@ def train(
 
 
 def _check_destination(output: Path, source: Path) -> None:
-    """Fail now rather than after training, and leave nothing behind if the run is killed."""
     from ..data.images import SUFFIXES
 
-    if output.exists() and not output.is_file():
-        raise ValueError(f"{output}: is a folder or a device; name a file, such as model.safetensors")
+    check_writable(output)
     if output.exists() and (output.suffix.lower() in SUFFIXES or output.resolve() == source.resolve()):
         raise ValueError(f"{output}: the model would overwrite image data")
-    try:
-        tempfile.TemporaryFile(dir=output.resolve().parent).close()
-    except OSError as error:
-        raise ValueError(f"{output}: cannot be written ({error.strerror})") from error
 
 
 def _report(evaluation: "Evaluation") -> None:

@@ -88,12 +88,15 @@ def _read_with_pillow(path: StrPath, header: bytes) -> Picture:
         _check_size(1, image.height, image.width)
         if image.format != "MPO" and getattr(image, "is_animated", False):  # a phone's MPO is a JPEG with a preview
             raise _UnusableError("an animation, not a single image")
-        if image.format == "PNG" and header[_PNG_BIT_DEPTH] == 16:  # Pillow would cut colour to 8 bits
+        if image.format == "PNG":
+            with Image.open(path, formats=("PNG",)) as copy:
+                copy.verify()  # decoding alone skips the checksums
+        if image.mode in ("I", "I;16") and not image.has_transparency_data:  # Pillow stretches a deep PGM to 16 bits
+            samples = np.asarray(image).astype(np.uint16, copy=False)
+        elif image.format == "PNG" and header[_PNG_BIT_DEPTH] == 16:  # Pillow would cut colour to 8 bits
             import imagecodecs
 
             samples = imagecodecs.png_decode(Path(path).read_bytes())
-        elif image.mode == "I":  # a PGM of more than 8 bits, which Pillow stretches to 16
-            samples = np.asarray(image).astype(np.uint16)
         elif image.has_transparency_data:
             samples = _pillow_samples(image, "RGBA")
         else:

@@ -1,7 +1,8 @@
 """Turn pictures of mixed sizes and encodings into one array, the same way in training and in use."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -17,6 +18,7 @@ MIN_SIDE = 8
 MAX_SIDE = 512
 _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 _MAX_READERS = 8
+_READ_AHEAD = 8  # files for each reader
 
 Result = TypeVar("Result")
 
@@ -46,9 +48,15 @@ class Fitted:
 
 
 def map_files(read: Callable[[Path], Result], paths: Iterable[Path]) -> Iterator[Result]:
-    """`map` on a few threads, since decoders release the GIL."""
-    with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_READERS)) as readers:
-        yield from readers.map(read, paths)
+    """`map` on a few threads, since decoders release the GIL. It reads only a little ahead, so a failure stops it."""
+    readers = min(torch.get_num_threads(), _MAX_READERS)
+    started: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(readers) as pool:
+        for path in paths:
+            started.append(pool.submit(read, path))
+            if len(started) > _READ_AHEAD * readers:
+                yield started.popleft().result()
+        yield from (future.result() for future in started)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -13,11 +12,12 @@ from matplotlib.patches import Circle
 from torch import Tensor
 
 from ..data.mnist import SIDE, load_mnist_rot
-from ..files import StrPath, atomic_write
+from ..files import StrPath
 from ..learn.selection import error_rate
 from ..learn.training import default_device, predict, squared_error, train
 from ..nn import RotateConvMax
 from ..ops.options import whole
+from .figures import check_figure_path, save_figure
 from .paper import DIGITS, RECIPE, Candidate, published
 from .runs import MAX_SEED
 from .sources import Digits, Squares
@@ -45,23 +45,20 @@ def run_demo(picture: StrPath, mnist: StrPath | None = None, *, seed: int = 0, e
     """Train on squares, or on rotated 4 against 9 if `mnist` is given, and save a picture of test images."""
     whole("seed", seed, 0, MAX_SEED)
     recipe = RECIPE if epochs is None else replace(RECIPE, epochs=epochs)
-    kind = Path(picture).suffix[1:].lower()
-    if kind not in ("png", "jpg", "jpeg", "pdf", "svg"):
-        raise ValueError(f"the picture's name must end in .png, .jpg, .pdf or .svg, got {picture}")
-    with atomic_write(picture) as file:
-        source = Squares() if mnist is None else Digits(load_mnist_rot(mnist, DIGITS))
-        side, classes = (32, ("whole", "cut")) if mnist is None else (SIDE, tuple(map(str, DIGITS)))
-        source.check(side, SAMPLES)
-        sample = source.draw(side, SAMPLES, seed)
-        device = default_device()
-        model = NETWORK.build(torch.Generator().manual_seed(seed)).to(device)
-        start = time.perf_counter()
-        train(model, sample.train_images, sample.train_labels, squared_error, recipe, seed=seed)
-        seconds = time.perf_counter() - start
-        error = error_rate(predict(model, sample.test_images), sample.test_labels)
-        rows = torch.cat([(sample.test_labels == label).nonzero()[: 2 * COLUMNS, 0] for label in (1, 0)])
-        figure = _draw(cast(RotateConvMax, model.features), sample.test_images[rows], sample.test_labels[rows], classes)
-        figure.savefig(file, format=kind, dpi=100)
+    check_figure_path(picture)
+    source = Squares() if mnist is None else Digits(load_mnist_rot(mnist, DIGITS))
+    side, classes = (32, ("whole", "cut")) if mnist is None else (SIDE, tuple(map(str, DIGITS)))
+    source.check(side, SAMPLES)
+    sample = source.draw(side, SAMPLES, seed)
+    device = default_device()
+    model = NETWORK.build(torch.Generator().manual_seed(seed)).to(device)
+    start = time.perf_counter()
+    train(model, sample.train_images, sample.train_labels, squared_error, recipe, seed=seed)
+    seconds = time.perf_counter() - start
+    error = error_rate(predict(model, sample.test_images), sample.test_labels)
+    rows = torch.cat([(sample.test_labels == label).nonzero()[: 2 * COLUMNS, 0] for label in (1, 0)])
+    figure = _draw(cast(RotateConvMax, model.features), sample.test_images[rows], sample.test_labels[rows], classes)
+    save_figure(figure, picture, dpi=100)
     paper = published(source.name, side, SAMPLES, NETWORK.model)
     assert paper is not None
     return Demo(source.description, device.type, SAMPLES, seconds, len(sample.test_labels), error, paper)

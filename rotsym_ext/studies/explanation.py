@@ -1,7 +1,6 @@
 """A picture of where a model finds its evidence in an image file."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,10 @@ from matplotlib.patheffects import withStroke
 from ..data.images import read_image
 from ..data.preprocessing import Fitted
 from ..data.resize import fit_square
-from ..files import StrPath, atomic_write
+from ..files import StrPath
 from ..learn.evidence import Evidence
 from ..learn.image_model import ImageModel
+from .figures import save_figure
 
 _SHOWN_SIDE = 512
 _ARROW = 0.16  # of the image's longer side
@@ -34,11 +34,11 @@ class Explanation:
     preview: np.ndarray
 
     def draw(self, path: StrPath) -> None:
-        """Save a PNG of the image beside its heat map, both marked with the decisive evidence."""
+        """Save a picture of the image beside its heat map, both marked with the decisive evidence."""
         height, width = self.size
         half, centre_x, centre_y = max(self.size) / 2, (width - 1) / 2, (height - 1) / 2
         extent = (centre_x - half, centre_x + half, centre_y + half, centre_y - half)
-        figure = Figure(figsize=(7.2, 4.1), dpi=100)
+        figure = Figure(figsize=(7.2, 4.1))
         plain, heated = figure.subplots(
             1, 2, gridspec_kw={"left": 0.02, "right": 0.98, "bottom": 0.07, "top": 0.9, "wspace": 0.03}
         )
@@ -62,9 +62,7 @@ class Explanation:
         heated.set_xlabel("red speaks for the label, blue against")
         label = str(self.label).encode(errors="replace").decode()
         figure.suptitle(f"{label} ({self.probability:.1%})", parse_math=False)
-        with atomic_write(path) as file, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # a label in a script that the font lacks
-            figure.savefig(file, format="png")
+        save_figure(figure, path, dpi=100)
 
 
 def check_explainable(model: ImageModel) -> None:

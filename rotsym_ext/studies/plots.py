@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..files import atomic_write
+from .figures import save_figure
 from .runs import Record
 
 
@@ -27,7 +27,7 @@ def save_box_plot(results: Record, path: Path) -> None:
     row[0].set(ylabel="test error", ylim=(0, None))
     row[-1].legend(fontsize="small")
     figure.suptitle(results["settings"]["data"])
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def save_rate_plot(results: Record, path: Path) -> None:
@@ -48,9 +48,4 @@ def save_rate_plot(results: Record, path: Path) -> None:
     axes.set_xticks(sizes, map(str, sizes))
     axes.set_xticks([], minor=True)
     axes.legend()
-    _save(figure, path)
-
-
-def _save(figure: Figure, path: Path) -> None:
-    with atomic_write(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+    save_figure(figure, path)

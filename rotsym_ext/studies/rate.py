@@ -11,13 +11,13 @@ import torch
 
 from ..data.hierarchical import HierarchicalModel
 from ..data.squares import check_size
-from ..files import StrPath, atomic_write
+from ..files import StrPath
 from ..learn.selection import error_rate
 from ..learn.training import Recipe, default_device, predict, squared_error, train
 from ..ops.options import whole
 from .paper import TEST_IMAGES
 from .plots import save_rate_plot
-from .runs import MAX_SEED, Record, complete, run_seed, spread, write_json
+from .runs import MAX_SEED, Record, complete, run_seed, spread, write_report
 from .theorem import Architecture, theorem_architecture
 
 OUTPUTS = ("results.json", "table.md", "rate.png")
@@ -73,9 +73,7 @@ def measure_rate(
         )
     slopes = [{"resolution": side, "slope": _slope([c for c in cells if c["resolution"] == side])} for side in sides]
     results = {"settings": settings, "cells": cells, "slopes": slopes, "theorem_slope": network.slope}
-    write_json(directory / "results.json", results)
-    with atomic_write(directory / "table.md") as file:
-        file.write(format_rate_table(results).encode())
+    write_report(directory, results, format_rate_table(results))
     save_rate_plot(results, directory / "rate.png")
     return results
 

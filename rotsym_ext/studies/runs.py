@@ -1,7 +1,12 @@
 """Running a study's independent runs through joblib, saving each as it ends, and resuming."""
 
 import json
+import os
+import threading
+import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +24,12 @@ MAX_SEED = 2**63 - 1
 def write_json(path: Path, content: Record) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+def write_report(directory: Path, results: Record, table: str) -> None:
+    write_json(directory / "results.json", results)
+    with atomic_write(directory / "table.md") as file:
+        file.write(table.encode())
 
 
 def run_seed(*keys: int) -> int:
@@ -52,16 +63,35 @@ def complete(
     pending = [name for name in runs if name not in records]
     if pending:
         workers = jobs or (1 if torch.cuda.is_available() else joblib.cpu_count())
-        parallel = joblib.Parallel(min(workers, len(pending)), batch_size=1, return_as="generator_unordered")
+        parallel = joblib.Parallel(
+            min(workers, len(pending)),
+            batch_size=1,
+            return_as="generator_unordered",
+            initializer=_end_with_parent,
+            initargs=(os.getpid(),),
+        )
         finished = parallel(joblib.delayed(_named)(name, runs[name]) for name in pending)
-        for record in track(finished, "Runs", len(pending)):
-            write_json(paths[record["name"]], record)
-            records[record["name"]] = record
+        with warnings.catch_warnings(), closing(finished):
+            warnings.filterwarnings("ignore", r"\d+ tasks", module="joblib")  # its advice when a failure cancels runs
+            for record in track(finished, "Runs", len(pending)):
+                write_json(paths[record["name"]], record)
+                records[record["name"]] = record
     return records
 
 
 def _named(name: str, run: Callable[[], Record]) -> Record:
     return {"name": name, **run()}
+
+
+def _end_with_parent(pid: int) -> None:
+    """joblib's workers would outlive a killed study, and go on with runs that nobody will save."""
+
+    def watch() -> None:
+        while os.getppid() == pid:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _claim(directory: Path, settings: Record, outputs: Sequence[str]) -> None:

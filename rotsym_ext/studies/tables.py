@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from ..data.hierarchical import level_bound
 from ..data.mnist import SIDE, load_mnist_rot
-from ..files import StrPath, atomic_write
+from ..files import StrPath
 from ..learn.selection import error_rate, select_model
 from ..learn.training import Recipe, default_device, predict
 from ..ops.options import whole
 from .paper import DIGITS, MODELS, RECIPE, TEST_IMAGES, candidates, published
 from .plots import save_box_plot
-from .runs import MAX_SEED, Record, complete, run_seed, spread, write_json
+from .runs import MAX_SEED, Record, complete, run_seed, spread, write_report
 from .sources import Digits, Squares
 
 OUTPUTS = ("results.json", "table.md", "boxplot.png")
@@ -143,8 +143,6 @@ def _reproduce(
         paper = published(source.name, *cell)
         summaries.append({**cell._asdict(), "runs": runs, **spread(errors), "errors": errors, "paper": paper})
     results = {"settings": settings, "cells": summaries}
-    write_json(directory / "results.json", results)
-    with atomic_write(directory / "table.md") as file:
-        file.write(format_table(results).encode())
+    write_report(directory, results, format_table(results))
     save_box_plot(results, directory / "boxplot.png")
     return results
