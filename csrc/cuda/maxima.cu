@@ -1,5 +1,4 @@
-// Maxima outside the fused kernel: offering those of score maps that cuDNN made, and reading the winners of either
-// route.
+// Offers the maxima of the score maps that cuDNN made, and reads the winners of either route.
 #include "cuda/kernels.h"
 #include "cuda/keys.cuh"
 #include "cuda/warps.cuh"

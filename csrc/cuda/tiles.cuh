@@ -70,7 +70,7 @@ __device__ void lay_out_arena(const Problem& problem, const Job& job, Quad<T>* a
               plane_size(frame.area()),
               stage.places.input + margin,
               divider(live.cols.size())};
-    Engine::share_out(outputs, tile);
+    if (l < problem.depth) Engine::share_out(outputs, tile);
     tiles_in(arena)[l] = tile;
   }
 }

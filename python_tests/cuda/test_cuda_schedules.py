@@ -119,12 +119,30 @@ def test_cudnn_in_chunks(machine, chunk_bytes, monkeypatch, examples):
         assert_matches_reference(On(machine.gpu(cudnn=True), case), case.inputs(device=machine.device))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("width", "heads"), [(1, 1), (6, 7), (7, 37), (8, 8)])
+def test_cudnn_with_spare_channels_and_ties(machine, width, heads, dtype):
+    case = Case(
+        (2, 3, 17, 21), (width, 5), (3, 2), heads, {"angles": 3, "groups": 2, "bound": 1, "per_view": width > 6}
+    )
+    if machine.device == "cpu":
+        assert_exact(machine.gpu(cudnn=True), case, dtype)
+    else:  # cuDNN may pick Winograd's method or an FFT, which round even on integers
+        assert_matches_reference(On(machine.gpu(cudnn=True), case), case.inputs(dtype, machine.device))
+
+
 def test_a_network_too_large_for_shared_memory(machine):
     gpu, inputs = machine.gpu(cudnn=None, shared_bytes=1024), BUSY.inputs(device=machine.device)
     plan = checked_plan(inputs, options_of(BUSY.options, 3))
     assert gpu.forward_schedule(plan, inputs[0]) is None
     assert gpu.backward_schedule(plan, inputs[0]).storage.name == "GLOBAL"
     assert_matches_reference(On(gpu, BUSY), inputs)
+
+
+def test_more_filters_than_one_launch_pads(machine):
+    case = Case((1, 1, 3, 3), (3,) * 33, (1,) * 33, 1, {"angles": 1})
+    inputs = [x.abs() for x in case.inputs(torch.float64, machine.device)]  # so that no layer is dead
+    assert_matches_reference(On(machine.gpu(cudnn=True), case), inputs)
 
 
 def test_more_layers_views_and_groups_than_one_launch_takes(machine):

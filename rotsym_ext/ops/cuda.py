@@ -21,8 +21,9 @@ def forward(
     gpu = gpu or gpu_at(images.get_device())
     values, indices = images.new_empty(shape), images.new_empty((*shape, 3), dtype=torch.int64)
     if not shape[0]:
-        pass
-    elif (schedule := gpu.forward_schedule(plan, images)) is None:
+        return narrowed(values, inputs[0].dtype), indices
+    schedule = gpu.forward_schedule(plan, images)
+    if schedule is None:
         cuda_cudnn.forward(plan, data, values, indices, options, gpu)
     else:
         workspace = images.new_empty(schedule.workspace_bytes, dtype=torch.uint8)

@@ -39,7 +39,6 @@ Parcel parcels[2][kMaxThreads];  // two sets: a lane may run on to its next exch
 const std::function<void()>* body;
 char* shared;
 size_t shared_size;
-bool votes, verdict;
 
 bool reversed;
 std::string dropped_file;
@@ -98,10 +97,8 @@ void run_block(int warps) {
   std::fill_n(reinterpret_cast<uint16_t*>(shared), shared_size / 2, kPoison[reversed]);
   for (int thread = 0; thread < warps * kWarp; ++thread) fibers[thread].exchanges = 0;
   for (int finished = 0; finished < warps;) {
-    votes = false;
     for (int i = 0; i < warps; ++i) finished += run_warp(in_order(i, warps)) == State::finished;
     if (finished % warps) fail("some warps never reach a barrier");
-    verdict = votes;
   }
 }
 
@@ -123,11 +120,8 @@ void run(const rotsym::cuda::Grid& grid, const std::function<void()>& kernel) {
   }
 }
 
-bool barrier(bool vote, const char* file, int line) {
-  if (line == dropped_line && file == dropped_file) return vote;
-  votes |= vote;
-  pause(State::at_barrier);
-  return verdict;
+void barrier(const char* file, int line) {
+  if (line != dropped_line || file != dropped_file) pause(State::at_barrier);
 }
 
 const Parcel* exchange(const void* bytes, size_t size) {

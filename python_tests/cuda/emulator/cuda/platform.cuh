@@ -16,8 +16,7 @@
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __syncthreads() emulator::barrier(false, __FILE__, __LINE__)
-#define __syncthreads_or(vote) emulator::barrier(vote, __FILE__, __LINE__)
+#define __syncthreads() emulator::barrier(__FILE__, __LINE__)
 
 struct alignas(8) float2 {
   float x, y;
@@ -34,7 +33,7 @@ struct alignas(16) Parcel {
 };
 
 void run(const rotsym::cuda::Grid& grid, const std::function<void()>& kernel);
-bool barrier(bool vote, const char* file, int line);
+void barrier(const char* file, int line);
 const Parcel* exchange(const void* bytes, size_t size);  // waits for the warp; one parcel per lane
 void* shared_memory();
 
