@@ -59,19 +59,19 @@ def plain_cnn(channels: int, classes: int) -> nn.Module:
 class Peer:
     """Trains a network with torch's stock AdamW and one-cycle schedule, sharing no code with the estimator."""
 
-    def __init__(self, build: Callable[[int, int], nn.Module], epochs: int, flip: bool, seed: int) -> None:
-        self.build, self.epochs, self.flip, self.seed = build, epochs, flip, seed
+    def __init__(self, build: Callable[[int, int], nn.Module], epochs: int, flip: bool, seed: int, device: str) -> None:
+        self.build, self.epochs, self.flip, self.seed, self.device = build, epochs, flip, seed, device
 
     def fit(self, images: np.ndarray, labels: np.ndarray) -> "Peer":
         torch.manual_seed(self.seed)
         self.mean, self.std = images.mean((0, 2, 3), keepdims=True), images.std((0, 2, 3), keepdims=True)
-        inputs, targets = torch.from_numpy((images - self.mean) / self.std), torch.from_numpy(labels)
-        self.network = self.build(images.shape[1], int(labels.max()) + 1)
+        inputs, targets = self._standardised(images), torch.from_numpy(labels).to(self.device)
+        self.network = self.build(images.shape[1], int(labels.max()) + 1).to(self.device)
         optimiser = torch.optim.AdamW(self.network.parameters(), weight_decay=0.02)
         steps = self.epochs * math.ceil(len(inputs) / BATCH_SIZE)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
         for _ in range(self.epochs):
-            for rows in torch.randperm(len(inputs)).split(BATCH_SIZE):
+            for rows in torch.randperm(len(inputs), device=self.device).split(BATCH_SIZE):
                 outputs = self.network(self._augment(inputs[rows]))
                 optimiser.zero_grad()
                 nn.functional.cross_entropy(outputs, targets[rows], label_smoothing=0.05).backward()
@@ -82,14 +82,17 @@ class Peer:
 
     @torch.no_grad()
     def predict_proba(self, images: np.ndarray) -> np.ndarray:
-        inputs = torch.from_numpy((images - self.mean) / self.std)
-        return torch.cat([self.network(batch).softmax(1) for batch in inputs.split(50)]).numpy()
+        batches = self._standardised(images).split(50)
+        return torch.cat([self.network(batch).softmax(1) for batch in batches]).cpu().numpy()
+
+    def _standardised(self, images: np.ndarray) -> Tensor:
+        return torch.from_numpy((images - self.mean) / self.std).to(self.device)
 
     def _augment(self, images: Tensor) -> Tensor:
         count = len(images)
-        angle = torch.rand(count) * math.tau
-        mirror = torch.randint(2, (count,)) * 2 - 1 if self.flip else 1
-        x, y = (torch.rand(2, count) * 2 - 1) * 2 * MAX_SHIFT  # the grid spans 2
+        angle = torch.rand(count, device=self.device) * math.tau
+        mirror = torch.randint(2, (count,), device=self.device) * 2 - 1 if self.flip else 1
+        x, y = (torch.rand(2, count, device=self.device) * 2 - 1) * 2 * MAX_SHIFT  # the grid spans 2
         maps = torch.stack([mirror * angle.cos(), -angle.sin(), x, mirror * angle.sin(), angle.cos(), y], 1)
         grid = nn.functional.affine_grid(maps.view(count, 2, 3), list(images.shape), align_corners=False)
         return nn.functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)

@@ -29,25 +29,27 @@ MAX_PEER_EPOCHS = 100  # the estimator's own limit
 KEYS = ("set", "labels", "method", "seed")
 
 
-def build(method: str, case: Set, labels: int, seed: int) -> Any:
+def build(method: str, case: Set, labels: int, seed: int, device: str) -> Any:
     if method == "rotsym":
-        return RotationInvariantClassifier(case.flip, seed, device="cpu")
+        return RotationInvariantClassifier(case.flip, seed, device=device)
     if method == "scattering":
         return ScatteringClassifier(flip=case.flip, random_state=seed)
     epochs = min(round(case.peer_epochs * case.labels / labels), MAX_PEER_EPOCHS)
-    return Peer(SteerableCNN if method == "steerable" else plain_cnn, epochs, case.flip, seed)
+    return Peer(SteerableCNN if method == "steerable" else plain_cnn, epochs, case.flip, seed, device)
 
 
-def measure(model: Any, training: Part, test: Part) -> dict[str, float]:
+def measure(model: Any, training: Part, test: Part, device: str) -> dict[str, float]:
     wall, cpu = time.perf_counter(), time.process_time()
     model.fit(*training)
+    if device == "cuda":
+        torch.cuda.synchronize()
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     probabilities = model.predict_proba(test[0])
     return {
         "error": float((probabilities.argmax(1) != test[1]).mean()),
         "expected_error": float(1 - probabilities.max(1).mean()),
         # On one thread, CPU time is the same figure without the machine's other work in it.
-        "seconds": cpu if torch.get_num_threads() == 1 else wall,
+        "seconds": cpu if (device, torch.get_num_threads()) == ("cpu", 1) else wall,
     }
 
 
@@ -97,23 +99,25 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--labels", nargs="+", type=int, help="numbers of training images; by default each set's own")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for the three CNNs")
     parser.add_argument("--plot", type=Path, help="where to save the learning curves")
     options = parser.parse_args()
 
     torch.optim.AdamW([torch.zeros(1)])  # its first use imports for seconds, which is no part of a peer's fit
     options.output.touch()
     results = [json.loads(line) for line in options.output.read_text().splitlines()]
-    if any(result["threads"] != torch.get_num_threads() for result in results):
-        parser.error(f"{options.output} was measured on another number of threads")
+    machine = {"threads": torch.get_num_threads(), "device": options.device}
+    if not all(machine.items() <= result.items() for result in results):
+        parser.error(f"{options.output} was measured on another device or number of threads")
     done = {tuple(result[key] for key in KEYS) for result in results}
     for name in options.sets:
         case = SETS[name]
         pool, test = case.load(options.data)
         for labels, seed, method in product(options.labels or [case.labels], range(options.seeds), options.methods):
             if (name, labels, method, seed) not in done:
-                figures = measure(build(method, case, labels, seed), draw(pool, labels, seed), test)
-                settings = dict(zip(KEYS, (name, labels, method, seed), strict=True), threads=torch.get_num_threads())
-                results.append(settings | figures)
+                model = build(method, case, labels, seed, options.device)
+                figures = measure(model, draw(pool, labels, seed), test, options.device)
+                results.append(dict(zip(KEYS, (name, labels, method, seed), strict=True)) | machine | figures)
                 with options.output.open("a") as file:
                     print(json.dumps(results[-1]), file=file)
     report(results, options.plot)
