@@ -113,14 +113,12 @@ inline double grid_clocks(const Cost& block, double blocks, int resident, int mu
          10000.0;
 }
 
-// For this many output pixels on each multiprocessor. The readout's includes the maximum.
+// For a layer in whole quads, and this many output pixels on each multiprocessor. The readout's includes the maximum.
 inline double cudnn_layer_clocks(const Layer& layer, double pixels, int groups, bool readout, bool tf32, bool doubles) {
   const double products = 16.0 * blocks_of(layer.inputs, 16) * (layer.outputs + 16) * layer.kernel * layer.kernel;
   const double traffic =
       0.97 * layer.inputs * layer.stride * layer.stride + (readout ? 1.2 : 1.1) * layer.outputs + 2.6;
-  // cuDNN pads ragged channels or takes a slower kernel for them, and is at its best on multiples of 32.
-  const bool ragged = layer.inputs % kQuad || layer.outputs % kQuad;
-  const double fit = ragged ? 1.4 : layer.outputs % 32 ? 1 : 0.3;
+  const double fit = layer.outputs % 32 ? 1 : 0.3;  // cuDNN is at its best on multiples of 32
   const double per_clock = tf32 ? 400 / fit : doubles ? 60 : 120;
   const double pixel = products / per_clock + (doubles ? 2 : 1) * fit * traffic;
   return pixels * pixel * (groups > 1 ? 1.3 : 1) + 46000.0 * (groups > 1 ? 1.3 : 1) + 5.5 * products / 64;

@@ -324,7 +324,7 @@ double cudnn_clocks(const Plan& plan, const Request& request) {
   for (int l = 0; l <= plan.depth(); ++l) {
     const Size size = plan.maps[std::min(l + 1, plan.depth())];
     Layer layer = l < plan.depth() ? plan.layers[l] : plan.readout();
-    if (l == 0) layer.inputs = quads(layer.inputs) * kQuad;
+    layer.inputs = round_to_quads(layer.inputs), layer.outputs = round_to_quads(layer.outputs);
     clocks +=
         cudnn_layer_clocks(layer, views * size.rows * size.cols, plan.groups, l == plan.depth(), tf32, request.doubles);
   }
