@@ -26,6 +26,14 @@ def test_help_lists_the_commands_without_importing_torch():
     assert output.endswith("False\n")
 
 
+@pytest.mark.parametrize("command", ["train", "predict", "explain", "stability", "reproduce mnist-rot"])
+def test_a_command_has_help_and_asks_for_its_arguments(command, capsys):
+    assert rotsym(*command.split(), "--help") == 0
+    assert f"Usage: rotsym {command}" in capsys.readouterr().out
+    assert rotsym(*command.split()) == 2
+    assert "Missing argument" in capsys.readouterr().err
+
+
 def test_info_shows_the_build(capsys):
     assert rotsym("info") == 0
     assert re.search(rf"cpu_target +{rs.build_info()['cpu_target']}\n", capsys.readouterr().out)

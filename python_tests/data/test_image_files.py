@@ -189,7 +189,7 @@ def test_a_large_image_in_any_layout_is_filtered_as_pillow_filters_it(dtype, axe
     image = np.random.default_rng(0).integers(0, 256, (3, 600, 600)).astype(dtype)
     stored = image.transpose(axes).copy().transpose(np.argsort(axes))
     planes = [Image.fromarray(plane.astype(np.float32)).resize((37, 37), Image.Resampling.BILINEAR) for plane in image]
-    np.testing.assert_allclose(fit_square(stored, 37), np.array(planes), atol=2e-3)
+    np.testing.assert_allclose(fit_square(stored, 37), np.stack(planes), atol=2e-3)
     assert np.ptp(fit_square(np.full_like(stored, 77)[:, :500], 37)) == 0
 
 
