@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/bundle.h"
+#include "cpu/product.h"
 #include "cpu/rows.h"
 
 namespace rotsym::ROTSYM_TARGET {
@@ -54,10 +55,11 @@ class Background {
       const Stage& stage = bundle.stages[l];
       Level& level = levels_.emplace_back(Level{stage.valid, shape.cut, shape.middle, stage.channels, {}});
       const int run = stage.valid.cols.size() * stage.channels;
-      level.values.reserve(static_cast<size_t>(stage.valid.rows.size()) * run);
-      for (int y = stage.valid.rows.begin; y < stage.valid.rows.end; ++y) {
+      level.values.resize(static_cast<size_t>(stage.valid.rows.size()) * run + kPerRegister);
+      Real* next = level.values.data();
+      for (int y = stage.valid.rows.begin; y < stage.valid.rows.end; ++y, next += run) {
         const Vec* row = map(l).at(y, stage.valid.cols.begin);
-        for (int i = 0; i < run; ++i) level.values.push_back(lane_of(row + i, 0));
+        for (int i = 0; i < run; ++i) next[i] = lane_of(row + i, 0);
       }
       const int stride = l < plan.depth() ? plan.layers[l].stride : 1;
       shape.cut = {shape.cut.rows / stride, shape.cut.cols / stride};
@@ -77,7 +79,9 @@ class Background {
            {Span{cols.begin, std::min(cols.end, done.begin)}, Span{std::max(cols.begin, done.end), cols.end}})
         for (int x = some.begin; x < some.end; ++x) {
           const Real* pixel = values + (first + std::min(x, std::max(middle, x - cut))) * channels;
-          for (int c = 0; c < channels; ++c) out[(x - cols.begin) * channels + c] = splat(pixel[c]);
+          for_each_register(channels, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
+            store(out + (x - cols.begin) * channels + c, operand(pixel + c, 0));
+          });
         }
     });
   }

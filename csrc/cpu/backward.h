@@ -18,9 +18,8 @@ class Backward {
         windows_(windows),
         threads_(threads.worth(3 * windows.cost())),
         lowest_(lowest_stage()),
-        chosen_(winograd_layers(plan, arguments, threads_, windows_.block(),
-                                static_cast<double>(windows_.bundles()) / plan.groups,
-                                [&](int l) { return suits_winograd(l); })),
+        chosen_(
+            winograd_layers(plan, arguments, threads_, windows.typical(), [&](int l) { return suits_winograd(l); })),
         packed_(plan, arguments.inputs, threads_,
                 [&](int l) { return Forms::Wanted{l < plan.depth() && !chosen_[l], chosen_[l] != 0, l >= lowest_}; }) {
     for (int l = 0; l < plan.depth(); ++l) {
@@ -44,7 +43,7 @@ class Backward {
       Scratch own;
       Real* sums = own.take<Real>(size + kPerRegister);
       Gather gather(plan_, arguments_.inputs.images);
-      if (windows_.boxed() && plan_.per_view && arguments_.batch >= kLanes) gather.reserve(own);
+      if (windows_.typical().interleaved) gather.reserve(own);
       Bundle bundle;
       std::vector<Seed> seeds;
       for (int64_t index; queue.next(index);) {

@@ -1,23 +1,65 @@
-// Estimates of time, in multiply-add instructions, for choosing among ways to do one job.
+// Estimates of time, in multiply-add instructions, for choosing among ways to do one job. The constants were fitted to
+// timings of random shapes on Zen 5, with AVX-512 and with AVX2.
 #pragma once
 
 #include "core/plan.h"
-#include "cpu/simd.h"
+#include "cpu/winograd.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
+// A choice that changes the rounding must not depend on the threads, so it assumes this many.
+constexpr int kNominalThreads = 2;
+
+// The backward pass is counted per sweep, of which it makes three.
 enum class Pass { kForward, kBackward };
 
-// How the windows of a bundle lie.
-enum class Lanes { kAligned, kScattered, kOne };
-constexpr Lanes kOwnAligned = kLanes > 1 ? Lanes::kAligned : Lanes::kOne,
-                kOwnScattered = kLanes > 1 ? Lanes::kScattered : Lanes::kOne;
+constexpr double by_layout(double many_lanes, double one_lane) { return kLanes > 1 ? many_lanes : one_lane; }
 
-// One output pixel of a direct convolution. With one lane, each instruction needs a load of its own more often.
-inline double pixel_cost(const Layer& layer, Lanes lanes) {
-  const double registers = lanes == Lanes::kOne ? ceil_div(layer.outputs, kWidth) * 1.15 + 0.3 : layer.outputs;
-  return registers * layer.inputs * layer.kernel * layer.kernel;
+// One call of multiply(), where the filter has `rows` rows on average that are not padding.
+inline double product_cost(double rows, int depth, int outputs, int pixels) {
+  constexpr double kPerCall = 80, kPerPixel = by_layout(1, 6), kPerSum = 3;
+  constexpr double kLeastSums = 8;  // a smaller tile waits for its own results
+  constexpr double kL1Bytes = 32 << 10, kPerStreamedRegister = by_layout(1.6, 0.5);
+  const Leftovers leftovers(static_cast<int>(rows + 0.5), depth, outputs);
+  const int registers = registers_of(outputs - leftovers.count), blocks = ceil_div(registers, kTileOutputs);
+  const int tiles = ceil_div(pixels, tile_pixels(blocks ? ceil_div(registers, blocks) : 1));
+  const double steps = rows * depth, weights = steps * outputs;
+  return kPerCall + steps * std::max(static_cast<double>(pixels) * registers, kLeastSums * tiles * blocks) +
+         pixels * (kPerPixel + kPerSum * registers + leftovers.cost) +
+         (weights * sizeof(Real) > kL1Bytes ? kPerStreamedRegister * tiles * weights / kWidth : 0);
 }
+
+// One layer of one bundle, by each method.
+class LayerCost {
+ public:
+  // From the block `in` to the block `out`.
+  LayerCost(const Layer& layer, Size in, Size out, Pass pass) {
+    constexpr double kPerRow = 400, kInputTile = by_layout(60, 180), kOutputTile = 48;
+    constexpr double kPerPackedWeight = by_layout(64, 110) / kWidth;
+    const double per_weight = pass == Pass::kForward ? 0 : by_layout(1.5, 8.0 / kWidth);  // to sum its gradient
+    const double padding = layer.reads({0, out.rows}).size() - in.rows;
+    const double rows = std::max(1.0, layer.kernel - padding * padding / (4 * layer.stride) / out.rows);
+    direct_ = out.rows * (kPerRow + product_cost(rows, layer.kernel * layer.inputs, layer.outputs, out.cols)) +
+              per_weight * static_cast<double>(layer.weights());
+
+    const WinogradShape shape(layer);
+    const int tiles = ceil_div(out.cols, shape.tile), depth = shape.points * shape.depth();
+    const double weights = static_cast<double>(depth) * layer.kernel * layer.outputs;
+    const double row_in = kInputTile * (tiles + shape.chunks - 1) * registers_of(shape.channels);
+    const double row_out =
+        kOutputTile * tiles * registers_of(layer.outputs) + product_cost(rows, depth, layer.outputs, tiles);
+    winograd_ = in.rows * row_in + out.rows * (kPerRow + row_out) + per_weight * weights;
+    packing_ = kPerPackedWeight * weights;
+  }
+
+  double direct() const { return direct_; }
+  // These two where one group's weights serve so many bundles.
+  double winograd_saving(double bundles) const { return direct_ - winograd_ - packing_ / bundles; }
+  double least(double bundles) const { return direct_ - std::max(0.0, winograd_saving(bundles)); }
+
+ private:
+  double direct_, winograd_, packing_;
+};
 
 // Roughly what is left of a view once its corners are skipped: the image, widened by a receptive field.
 inline double computed_share(const Plan& plan) {
@@ -28,31 +70,49 @@ inline double computed_share(const Plan& plan) {
   return canvas.edge ? 1 : std::min(1.0, rows * cols / canvas.rows / canvas.cols);
 }
 
-// One bundle, for a block of the last map. The backward pass is counted per sweep, of which it makes three.
-inline double bundle_cost(const Plan& plan, Size block, Lanes lanes, Pass pass) {
-  constexpr double kPerRow = 200, kPerScore = 5;
-  const bool one = lanes == Lanes::kOne;
-  const double per_weight = pass == Pass::kForward ? 0 : one ? 4.0 / kWidth : 2;    // to sum its gradient
-  const double per_pixel = one ? 6 : kWidth, per_channel = one ? 3 : 1.5 * kWidth;  // to read the image
-  const auto area = [&] { return static_cast<double>(block.rows) * block.cols; };
-  double total = pass == Pass::kForward ? area() * (pixel_cost(plan.readout(), lanes) + kPerScore * plan.heads) : 0;
-  for (int l = plan.depth() - 1; l >= 0; --l) {
-    const Layer& layer = plan.layers[l];
-    total +=
-        area() * pixel_cost(layer, lanes) + per_weight * static_cast<double>(layer.weights()) + kPerRow * block.rows;
-    // A window is cut off at the map's border only where that of every lane is.
-    block = plan.input_block(l, block, lanes == Lanes::kScattered ? 2 : 1);
-  }
-  return total + area() * (per_pixel + per_channel * plan.canvas.channels);
-}
+// Bundles of one shape.
+struct Bundles {
+  double count;  // in each group
+  Size block;    // of the last map
+  Pass pass;
+  bool scattered = false;    // their windows lie at different places
+  bool interleaved = false;  // each is one view of consecutive images
 
-// What a backward sweep saves by running the last layer at some winning `pixels` alone, whose patches it must copy.
-inline double saved_at_winners(const Plan& plan, Size block, Lanes lanes, int64_t pixels) {
-  const Layer& last = plan.layers.back();
-  const double pixel = pixel_cost(last, lanes), patch = static_cast<double>(last.weights()) / last.outputs;
-  const double sparse =
-      lanes == Lanes::kOne ? pixels * (pixel + patch / 2) : (1.15 * pixels / kWidth + 0.5) * pixel + 3 * pixels * patch;
-  return pixel * block.rows * block.cols - sparse;
-}
+  // Calls visit(l, its LayerCost) from the last layer to the first, and returns the block of the canvas.
+  template <class Visit>
+  Size for_each_layer(const Plan& plan, Visit visit) const {
+    Size out = block;
+    for (int l = plan.depth() - 1; l >= 0; --l) {
+      // A window is cut off at the map's border only where that of every lane is.
+      const Size in = plan.input_block(l, out, scattered && kLanes > 1 ? 2 : 1);
+      visit(l, LayerCost(plan.layers[l], in, out, pass));
+      out = in;
+    }
+    return out;
+  }
+
+  // With `share` of its pixels computed, and the rest copied from the background.
+  double cost_of_one(const Plan& plan, double share = 1) const {
+    constexpr double kPerBundle = by_layout(12000, 5000), kPerScore = by_layout(9, 15), kScoresPerRow = 6;
+    const double per_pixel = by_layout(10, 5), per_channel = interleaved ? 4 : by_layout(3 * kWidth, 5);
+    double layers = 0;
+    const Size canvas = for_each_layer(plan, [&](int, const LayerCost& layer) { layers += layer.least(count); });
+    const double gather = (per_pixel + per_channel * plan.canvas.channels) * canvas.rows * canvas.cols;
+    if (pass == Pass::kBackward) return kPerBundle + layers + gather / 3;
+    const double readout = block.rows * product_cost(1, plan.layers.back().outputs, plan.heads, block.cols);
+    const double leaders = kPerScore * block.rows * (block.cols + kScoresPerRow) * registers_of(plan.heads);
+    return kPerBundle + share * (gather + layers + readout) + leaders;
+  }
+
+  // What a backward sweep saves by running the last layer at some winning `pixels` alone, whose patches it must copy.
+  double saved_at_winners(const Plan& plan, double pixels) const {
+    constexpr double kPerCopied = by_layout(3, 4.0 / kWidth), kIdleLanes = 1.15;
+    const Layer& last = plan.layers.back();
+    const Size slots{1, static_cast<int>(by_layout(kIdleLanes * pixels / kLanes + 1, pixels))};
+    const double copies = kPerCopied * pixels * last.inputs * last.kernel * last.kernel;
+    return LayerCost(last, plan.input_block(plan.depth() - 1, block), block, pass).least(count) -
+           LayerCost(last, {last.kernel, 0}, slots, pass).direct() - copies;
+  }
+};
 
 }  // namespace rotsym::ROTSYM_TARGET

@@ -32,11 +32,8 @@ ROTSYM_INLINE Product row_product(const Layer& layer, const Rows& in, int y, Col
 
 class DirectConvolution {
  public:
-  DirectConvolution(const Parameters& p, const Matrices& taps) : layer_(p.layer), filter_(taps) {
-    if (!p.bias) return;
-    bias_.resize(layer_.outputs + kPerRegister - 1);
-    std::copy_n(p.bias, layer_.outputs, bias_.begin());
-  }
+  DirectConvolution(const Parameters& p, const Matrices& taps)
+      : layer_(p.layer), filter_(taps), bias_(p.padded_bias()) {}
 
   void row(const Rows& in, int y, Columns cols, Vec* out) const {
     const Vec* rows[kMaxKernel];
@@ -48,7 +45,7 @@ class DirectConvolution {
  private:
   Layer layer_;
   Filter filter_;
-  std::vector<Real> bias_;  // with zeros up to a whole register; empty for the readout
+  std::vector<Real> bias_;
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

@@ -18,8 +18,7 @@ class Forward {
         arguments_(arguments),
         schedule_(schedule),
         threads_(threads.worth(schedule.cost())),
-        chosen_(winograd_layers(plan, arguments, threads_, schedule.tile(),
-                                static_cast<double>(schedule.bundles()) / plan.groups, [](int) { return true; })),
+        chosen_(winograd_layers(plan, arguments, threads_, schedule.typical(), [](int) { return true; })),
         packed_(plan, arguments.inputs, threads_, [&](int l) { return Forms::Wanted{true, chosen_[l] != 0, false}; }) {}
 
   int64_t run() {
@@ -50,8 +49,10 @@ class Forward {
   bool background_pays() const {
     const Canvas& canvas = plan_.canvas;
     const Size small = Background::Shape(plan_).canvas;
-    const double corners = static_cast<double>(canvas.rows) * canvas.cols - static_cast<double>(canvas.plane());
-    return !canvas.edge && corners * schedule_.aligned_views() > 4.0 * small.rows * small.cols;
+    const double area = static_cast<double>(canvas.rows) * canvas.cols;
+    // Even a wide receptive field misses the image from the corners' tips.
+    const double skipped = (1 - computed_share(plan_)) * area + 0.15 * (area - static_cast<double>(canvas.plane()));
+    return !canvas.edge && skipped * schedule_.aligned_views() > 2.0 * small.rows * small.cols;
   }
 
   Background background(int group) const {
@@ -76,11 +77,11 @@ class Forward {
       Lane origins[kLanes];
       int used, group;
     };
-    const int heads = plan_.heads;
-    const int64_t wave = std::min<int64_t>(schedule_.tasks(), std::max(1024 / heads, 16) * threads_.count);
+    const int registers = registers_of(plan_.heads);
+    const int64_t wave = std::min<int64_t>(schedule_.tasks(), std::max(1024 / registers, 16) * threads_.count);
     Scratch scratch;
     Outcome* outcomes = scratch.take<Outcome>(wave);
-    Leaders* all_leaders = scratch.take<Leaders>(wave * heads);
+    Leaders* all_leaders = scratch.take<Leaders>(wave * registers);
     for (int64_t first = 0; first < schedule_.tasks(); first += wave) {
       const int64_t count = std::min(wave, schedule_.tasks() - first);
       threads_.run(count, [&](Queue& queue) {
@@ -95,7 +96,7 @@ class Forward {
           const Background* background = backgrounds_.empty() ? nullptr : &backgrounds_[task.group];
           Scratch rows;
           Scan scan(plan_, bundle, gather, {packed_[task.group], Noisy, background}, nullptr, rows);
-          find_leaders<Noisy>(scan, bundle.stages.back().valid, all_leaders + i * heads);
+          find_leaders<Noisy>(scan, bundle.stages.back().valid, all_leaders + i * registers);
           multiplications_ += scan.multiplications();
           outcomes[i].used = bundle.used, outcomes[i].group = task.group;
           std::copy_n(bundle.lanes, kLanes, outcomes[i].origins);
@@ -105,19 +106,21 @@ class Forward {
         for (int lane = 0; lane < outcomes[i].used; ++lane) {
           const Lane& origin = outcomes[i].origins[lane];
           Standing* standings = &standings_[plan_.result(origin.image, origin.view, outcomes[i].group, 0)];
-          for (int head = 0; head < heads; ++head)
-            standings[head].merge(all_leaders[i * heads + head].standing(lane, origin), kWinogradNoise);
+          for (int head = 0; head < plan_.heads; ++head) {
+            const Leaders& leaders = all_leaders[i * registers + head / kPerRegister];
+            standings[head].merge(leaders.standing(lane + head % kPerRegister, origin), kWinogradNoise);
+          }
         }
     }
   }
 
   template <bool Noisy>
   void find_leaders(Scan& scan, Box block, Leaders* leaders) const {
-    const int heads = plan_.heads;
-    for (int head = 0; head < heads; ++head) leaders[head].start(block);
+    const int heads = plan_.heads, registers = registers_of(heads);
+    for (int i = 0; i < registers; ++i) leaders[i].start(block);
     for (int y = block.rows.begin; y < block.rows.end; ++y) {
       const Vec* scores = scan.scores(y);
-      for (int head = 0; head < heads; ++head) leaders[head].update<Noisy>(scores + head, heads, y, block.cols);
+      for (int i = 0; i < registers; ++i) leaders[i].update<Noisy>(scores + i * kPerRegister, heads, y, block.cols);
     }
   }
 

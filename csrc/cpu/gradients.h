@@ -118,17 +118,25 @@ inline void add_weight_gradient(const Layer& layer, int run, const Rows& grad, S
 class BiasGradient {
  public:
   BiasGradient() = default;
-  BiasGradient(Scratch& scratch, int channels) : channels_(channels), lanes_(scratch.take<Vec>(channels)) {
-    std::fill_n(lanes_, channels, Vec{});
+  BiasGradient(Scratch& scratch, int channels) : channels_(channels) {
+    const int padded = registers_of(channels) * kPerRegister;
+    std::fill_n(lanes_ = scratch.take<Vec>(padded), padded, Vec{});
   }
 
   // Takes row y of `grad` back through the ReLU that made `map`, and adds it.
   void gate(const Rows& map, const Rows& grad, int y, Span cols) const {
-    const Vec* value = map.at(y, cols.begin);
-    Vec *g = grad.at(y, cols.begin), *__restrict bias = lanes_;
-    const int channels = channels_;
-    for (int x = cols.size(); x > 0; --x) {
-      ROTSYM_INDEPENDENT for (int c = 0; c < channels; ++c, ++g, ++value) bias[c] += * g = *value <= 0 ? Vec{} : *g;
+    const ptrdiff_t channels = channels_, end = cols.size() * channels;
+    const Vec* const values = map.at(y, cols.begin);
+    Vec* const grads = grad.at(y, cols.begin);
+    // 1. As one run, whatever the channels.
+    for_each_register(end, [&](ptrdiff_t i, auto store) ROTSYM_INLINED {
+      store(grads + i, load(values + i) <= 0 ? Register{} : load(grads + i));
+    });
+    // 2. The sums.
+    for (ptrdiff_t c = 0; c < channels; c += kPerRegister) {
+      Register total = load(lanes_ + c);
+      for (ptrdiff_t i = c; i < end; i += channels) total += load(grads + i);
+      Whole()(lanes_ + c, total);
     }
   }
 

@@ -48,62 +48,66 @@ struct Standing {
   }
 };
 
-// One head's Standing in each lane, in window coordinates.
+// A Standing in each lane of a register, in window coordinates: of one head in every window or, with one lane, of
+// neighbouring heads.
 struct Leaders {
-  Vec best, rival, scale;
-  Ints best_row, best_col, rival_row, rival_col;
+  Register best, rival, scale;
+  RegisterInts best_row, best_col, rival_row, rival_col;
 
   void start(Box block) {
-    best = rival = splat(-std::numeric_limits<Real>::infinity());
-    scale = Vec{};
-    best_row = rival_row = Ints{} + block.rows.begin;
-    best_col = rival_col = Ints{} + block.cols.begin;
+    best = rival = Register{} - std::numeric_limits<Real>::infinity();
+    scale = Register{};
+    best_row = rival_row = RegisterInts{} + block.rows.begin;
+    best_col = rival_col = RegisterInts{} + block.cols.begin;
   }
 
   // Takes in row y, whose scores are `step` apart.
   template <bool Noisy>
   void update(const Vec* scores, ptrdiff_t step, int y, Span cols) {
-    const auto for_each_score = [&](auto visit) __attribute__((always_inline)) {
-      Ints x = Ints{} + cols.begin;
-      for (ptrdiff_t i = 0; i < cols.size() * step; i += step, x += 1) visit(scores[i], x);
+    const auto for_each_score = [&](auto visit) ROTSYM_INLINED {
+      RegisterInts x = RegisterInts{} + cols.begin;
+      for (ptrdiff_t i = 0; i < cols.size() * step; i += step, x += 1) visit(load(scores + i), x);
     };
     // Takes, in some lanes, the row's first score that passes `test`.
-    const auto find = [&](Ints lanes, auto test, Vec& value, Ints& row, Ints& col) __attribute__((always_inline)) {
-      row = lanes ? Ints{} + y : row;
-      for_each_score([&](Vec score, Ints x) {
-        const Ints found = lanes & test(score);
-        value = found ? score : value, col = found ? x : col;
+    const auto find = [&](RegisterInts lanes, auto test, Register& value, RegisterInts& row,
+                          RegisterInts& col) ROTSYM_INLINED {
+      for_each_score([&](Register score, RegisterInts x) {
+        const RegisterInts found = lanes & test(score);
+        value = found ? score : value, row = found ? RegisterInts{} + y : row, col = found ? x : col;
         lanes ^= found;
       });
     };
 
-    Vec high = best, low{}, blemish{};
-    Ints col = best_col;
-    for_each_score([&](Vec score, Ints x) {
-      col = score > high ? x : col;
+    // 1. One look at each score. A NaN shows in the total.
+    Register high = best, overtaken = best, low{}, total{};
+    RegisterInts col = best_col;
+    for_each_score([&](Register score, RegisterInts x) {
+      const RegisterInts leads = score > high;
+      col = leads ? x : col;
+      if (Noisy) overtaken = leads ? high : overtaken, low = larger(-score, low);
       high = larger(score, high);
-      blemish = score == score ? blemish : score;
-      if (Noisy) low = larger(-score, low);
+      total += score;
     });
-    const Ints improved = high > best, spoilt = (blemish != blemish) & (best == best);
+    const RegisterInts improved = high > best;
+    const RegisterInts spoilt = (total != total) & (best == best);
     best = high, best_col = col;
-    best_row = improved ? Ints{} + y : best_row;
-    if (any(spoilt)) find(spoilt, [](Vec score) { return score != score; }, best, best_row, best_col);
+    best_row = improved ? RegisterInts{} + y : best_row;
+    // 2. Seldom, a second.
+    if (any(spoilt)) find(spoilt, [](Register score) { return score != score; }, best, best_row, best_col);
     if (!Noisy) return;
     scale = larger(larger(high, low), scale);
-    const Vec floor = high - kWinogradNoise * scale;
-    const Ints outrun = improved & (rival < floor);
-    if (any(outrun)) find(outrun, [=](Vec score) { return score >= floor; }, rival, rival_row, rival_col);
+    const Register floor = high - kWinogradNoise * scale;
+    const RegisterInts outrun = improved & (rival < floor), close = outrun & (overtaken >= floor);
+    rival = outrun ? high : rival, rival_row = outrun ? best_row : rival_row, rival_col = outrun ? col : rival_col;
+    if (any(close)) find(close, [=](Register score) { return score >= floor; }, rival, rival_row, rival_col);
   }
 
   // `origin` holds the lane's view, and what turns window coordinates into the last map's.
   Standing standing(int lane, const Lane& origin) const {
-    const auto place = [&](const Ints& row, const Ints& col) {
-      return Score::place_of(origin.view, origin.row + lane_of(&row, lane), origin.col + lane_of(&col, lane));
+    const auto place = [&](const RegisterInts& row, const RegisterInts& col) {
+      return Score::place_of(origin.view, origin.row + row[lane], origin.col + col[lane]);
     };
-    return {{lane_of(&best, lane), place(best_row, best_col)},
-            {lane_of(&rival, lane), place(rival_row, rival_col)},
-            lane_of(&scale, lane)};
+    return {{best[lane], place(best_row, best_col)}, {rival[lane], place(rival_row, rival_col)}, scale[lane]};
   }
 };
 

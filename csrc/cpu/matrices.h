@@ -27,7 +27,7 @@ void transpose(ptrdiff_t rows, ptrdiff_t cols, From from, To to) {
   const auto start = [](ptrdiff_t next, ptrdiff_t size) {
     return std::max<ptrdiff_t>(std::min(next, size - kWidth), 0);
   };
-  const RegisterInts filled = first_lanes(static_cast<int>(std::min<ptrdiff_t>(rows, kWidth)));
+  const FirstLanes store_short(static_cast<int>(std::min<ptrdiff_t>(rows, kWidth)));
   for (ptrdiff_t next_col = 0; next_col < cols; next_col += kWidth)
     for (ptrdiff_t next_row = 0; next_row < rows; next_row += kWidth) {
       const ptrdiff_t row = start(next_row, rows), col = start(next_col, cols);
@@ -36,7 +36,7 @@ void transpose(ptrdiff_t rows, ptrdiff_t cols, From from, To to) {
       transpose(square);
       ROTSYM_UNROLL for (int i = 0; i < kWidth; ++i) if (i < cols) {
         Real* out = to(col + i) + row;
-        store(out, rows >= kWidth ? square[i] : filled ? square[i] : load(out));
+        rows >= kWidth ? Whole()(out, square[i]) : store_short(out, square[i]);
       }
     }
 }

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "cpu/cost.h"
 #include "cpu/threads.h"
-#include "cpu/winograd.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
@@ -38,19 +38,17 @@ inline bool has_extreme_range(const Plan& plan, const Arguments& arguments, cons
   return extreme;
 }
 
-// A flag for each layer and the readout, where each group computes `bundles` blocks of the last map.
+// A flag for each layer and the readout.
 template <class Allowed>
-std::vector<char> winograd_layers(const Plan& plan, const Arguments& arguments, const Threads& threads, Size block,
-                                  double bundles, Allowed allowed) {
-  constexpr double kLeastUses = 100 * kPerRegister;  // of each weight, to repay its transform
+std::vector<char> winograd_layers(const Plan& plan, const Arguments& arguments, const Threads& threads,
+                                  const Bundles& bundles, Allowed allowed) {
   std::vector<char> chosen(plan.depth() + 1);
   double saving = 0;
-  for (int l = plan.depth() - 1; l >= 0; --l) {
-    const double uses = bundles * block.rows * block.cols, saved = WinogradShape::saving(plan.layers[l], block.cols);
-    chosen[l] = uses >= kLeastUses && saved > 0 && allowed(l);
-    saving += chosen[l] * uses * saved * plan.groups;
-    block = plan.input_block(l, block);
-  }
+  bundles.for_each_layer(plan, [&](int l, const LayerCost& cost) {
+    const double saved = cost.winograd_saving(bundles.count);
+    chosen[l] = saved > 0 && allowed(l);
+    saving += chosen[l] ? saved * bundles.count * plan.groups : 0;
+  });
   // The look at the images must repay itself too.
   const double look = 0.5 * static_cast<double>(arguments.batch * plan.canvas.plane() * plan.canvas.channels);
   if (saving <= look || has_extreme_range(plan, arguments, threads)) chosen.assign(chosen.size(), false);

@@ -22,6 +22,13 @@ struct Parameters {
     bias = readout ? nullptr : part(tensors.biases[l], layer.outputs);
   }
 
+  // With zeros up to a whole register; empty for the readout.
+  std::vector<Real> padded_bias() const {
+    std::vector<Real> values(bias ? layer.outputs + kPerRegister - 1 : 0);
+    if (bias) std::copy_n(bias, layer.outputs, values.begin());
+    return values;
+  }
+
   // The weights as [ky][kx, input][output]: a kernel row's inputs are adjacent in a map's row, as one run.
   Matrices taps(Scratch& scratch) const {
     const Matrices taps(scratch, layer.kernel, layer.kernel * layer.inputs, layer.outputs);

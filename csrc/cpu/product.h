@@ -1,65 +1,12 @@
-// The one multiplying loop: a tile of pixels by outputs, summed in registers.
+// The multiplying loops: a tile of pixels by outputs, summed in registers.
 #pragma once
 
 #include <algorithm>
 #include <array>
-#include <memory>
 
-#include "core/geometry.h"
-#include "cpu/matrices.h"
+#include "cpu/filter.h"
 
 namespace rotsym::ROTSYM_TARGET {
-
-// Splits `total` into as few parts of at most `most` as possible, whose sizes differ by at most one.
-struct EvenSplit {
-  int parts, small, longer;  // the first `longer` parts have size small + 1
-
-  EvenSplit(unsigned total, unsigned most)
-      : parts((total + most - 1) / most), small(total / parts), longer(total % parts) {}
-  int size(int part) const { return small + (part < longer); }
-};
-
-// A tile's outputs are counted in registers.
-constexpr int kTileOutputs = kRegisters / (kLanes > 1 ? 4 : 8), kTilePixels = 8;
-
-// The most pixels whose sums fit in registers, beside all vector operands and one broadcast scalar.
-constexpr int tile_pixels(int outputs) {
-  return std::min(kTilePixels, kLanes > 1 ? (kRegisters - 1) / (outputs + 1) : (kRegisters - 1) / outputs - 1);
-}
-
-inline EvenSplit output_blocks(int outputs) { return EvenSplit(ceil_div(outputs, kPerRegister), kTileOutputs); }
-
-// Weights in the order that the loop reads them. Each output is a sum over `rows` runs of `depth` adjacent inputs.
-struct Filter {
-  int rows, depth, outputs;
-  EvenSplit blocks;  // of the outputs' registers
-  int pixels_per_tile;
-  std::unique_ptr<Register[]> storage;
-
-  // From weights as [row][depth][output].
-  explicit Filter(const Matrices& plain)
-      : rows(plain.count),
-        depth(plain.rows),
-        outputs(plain.cols),
-        blocks(output_blocks(outputs)),
-        pixels_per_tile(tile_pixels(blocks.size(0))) {
-    constexpr int kCopied = kLanes > 1 ? kTileOutputs : kWidth;  // at a time, the excess to be overwritten
-    static_assert(kCopied <= Matrices::kSlack);
-    const ptrdiff_t terms = static_cast<ptrdiff_t>(rows) * depth, pitch = outputs;
-    storage.reset(new Register[(terms * ceil_div(outputs, kPerRegister) * kPerRegister + kCopied) / kWidth + 1]);
-    Real* next = weights();
-    for (int block = 0, first = 0, width; block < blocks.parts; ++block, first += width) {
-      width = blocks.size(block) * kPerRegister;
-      for (const Real *from = plain.data + first, *end = from + terms * pitch; from != end;
-           from += pitch, next += width)
-        for (int o = 0; o < (kLanes > 1 ? 1 : width); o += kCopied)
-          std::memcpy(next + o, from + o, kCopied * sizeof(Real));
-    }
-  }
-
-  // [block][row][depth][output of the block], up to a whole register
-  Real* weights() const { return reinterpret_cast<Real*>(storage.get()); }
-};
 
 enum class Finish { kStore, kRelu, kAdd };
 
@@ -69,7 +16,7 @@ struct Product {
   int first_row, row_count;  // the filter's rows that `rows` stand for
   ptrdiff_t step;            // from one pixel's runs to the next's
   ptrdiff_t out_step;        // from one pixel's outputs to the next's
-  const Real* bias;          // per output and readable up to a whole register, or null
+  const Real* bias;          // with kRelu, per output and readable up to a whole register; else null
   Finish finish;
 };
 
@@ -97,19 +44,15 @@ ROTSYM_INLINE void accumulate(Register (&sums)[Pixels][Outputs], const Vec* in, 
 #endif
 }
 
-// Writes value(sum, old) for the first `outputs` Vecs of each pixel. With one lane it rewrites, unchanged, what
-// follows them in the last register, so buffers need that much slack.
+// Writes value(sum, old) for the first `outputs` Vecs of each pixel.
 template <int Pixels, int Outputs, class Value>
 ROTSYM_INLINE void store_tile(Register (&sums)[Pixels][Outputs], int outputs, Vec* out, ptrdiff_t step, Value value) {
-  const RegisterInts last = first_lanes(outputs - (Outputs - 1) * kWidth);
+  const FirstLanes store_last(std::min(outputs - (Outputs - 1) * kPerRegister, kPerRegister));
   ROTSYM_UNROLL for (int p = 0; p < Pixels; ++p, out += step) {
     ROTSYM_UNROLL for (int o = 0; o < Outputs; ++o) {
-      const Register old = load(out + o * kPerRegister), fresh = value(sums[p][o], old);
-      const Register result = kLanes > 1 || o + 1 < Outputs ? fresh : last ? fresh : old;
-      if constexpr (kLanes > 1)
-        *reinterpret_cast<Register*>(out + o) = result;
-      else
-        store(out + o * kWidth, result);
+      Vec* const at = out + o * kPerRegister;
+      const Register result = value(sums[p][o], load(at));
+      kLanes > 1 || o + 1 < Outputs ? Whole()(at, result) : store_last(at, result);
     }
   }
 }
@@ -169,6 +112,76 @@ struct ProductTile {
   }
 };
 
+#ifdef ROTSYM_ONE_LANE
+// The same for a filter's leftovers, whose registers lie along the inputs.
+template <int Pixels, int Outputs>
+struct DotTile {
+  static void run(const Filter* filter, const Product& product, int first, ptrdiff_t offset, const Series& series,
+                  Vec* out) {
+    const ptrdiff_t step = product.step, whole = (filter->depth - 1) / kWidth;  // registers before the last
+    const ptrdiff_t block = (first - filter->outputs + filter->leftovers) * filter->dot_length() +
+                            product.first_row * (whole + 1) * Outputs;
+    // What follows a run may be NaN, so a weight of zero would not do.
+    const RegisterInts last = first_lanes(static_cast<int>(filter->depth - whole * kWidth));
+    out += first;
+    for (int i = series.count; i > 0; --i, offset += series.in, out += series.out, filter += series.filter) {
+      Register sums[Pixels * Outputs] = {};
+      const Register* weights = filter->dot_weights() + block;
+      const auto add = [&](const Vec* in, auto select) ROTSYM_INLINED {
+        Register held[Outputs];
+        ROTSYM_UNROLL for (int o = 0; o < Outputs; ++o) held[o] = in_register(*weights++);
+        ROTSYM_UNROLL for (int p = 0; p < Pixels; ++p) {
+          const Register values = in_register(select(load(in + p * step)));
+          ROTSYM_UNROLL for (int o = 0; o < Outputs; ++o) sums[p * Outputs + o] += values * held[o];
+        }
+      };
+      int row = 0;
+      do {
+        const Vec *in = product.rows[row] + offset, *const end = in + whole * kWidth;
+        for (; in != end; in += kWidth) add(in, [](Register x) { return x; });
+        add(in, [=](Register x) { return last ? x : Register{}; });
+      } while (++row < product.row_count);
+
+      sum_each<Pixels * Outputs>(sums);
+      constexpr int kTotals = ceil_div(Pixels * Outputs, kWidth);
+      Register totals[kTotals];
+      ROTSYM_UNROLL for (int j = 0; j < kTotals; ++j) totals[j] = sums[j];
+      finish(product, first, reinterpret_cast<const Real*>(totals), out);
+    }
+  }
+
+  static ROTSYM_INLINE void finish(const Product& product, int first, const Real* totals, Vec* out) {
+    Real bias[Outputs] = {};
+    if (product.bias) std::copy_n(product.bias + first, Outputs, bias);
+    const ptrdiff_t step = product.out_step;
+    const auto write = [&](auto value) ROTSYM_INLINED {
+      _Pragma("GCC unroll 1") for (int p = 0; p < Pixels; ++p, out += step, totals += Outputs) {
+        ROTSYM_UNROLL for (int o = 0; o < Outputs; ++o) out[o] = value(totals[o], o);
+      }
+    };
+    if (product.finish == Finish::kStore)
+      write([](Real x, int) { return x; });
+    else if (product.finish == Finish::kRelu)
+      write([&](Real x, int o) { return relu(x + bias[o]); });
+    else
+      write([&](Real x, int o) { return out[o] + x; });
+  }
+};
+
+#endif
+
+// Every output of a series of tiles.
+ROTSYM_INLINE void multiply(const Filter& filter, const Product& product, ptrdiff_t offset, int pixels,
+                            const Series& series, Vec* out) {
+  int first = 0;
+  for (int block = 0; block < filter.blocks.parts; first += filter.blocks.size(block++) * kPerRegister)
+    tile_function<ProductTile>(pixels, filter.blocks.size(block))(&filter, product, first, offset, series, out);
+#ifdef ROTSYM_ONE_LANE
+  for (int block = 0; block < filter.dots.parts; first += filter.dots.size(block++))
+    tile_function<DotTile>(pixels, filter.dots.size(block))(&filter, product, first, offset, series, out);
+#endif
+}
+
 // All outputs of some `tiles` of pixels, whose runs start `offset` past `product.rows`.
 ROTSYM_INLINE void multiply(const Filter& filter, const Product& product, ptrdiff_t offset, EvenSplit tiles, Vec* out) {
   // Whichever operand is made of whole registers stays in cache while the other goes by.
@@ -176,9 +189,7 @@ ROTSYM_INLINE void multiply(const Filter& filter, const Product& product, ptrdif
   for (int tile = 0, pixel = 0; tile < tiles.parts;) {
     const int count = tile_by_tile ? 1 : (tile < tiles.longer ? tiles.longer : tiles.parts) - tile;
     const Series series{count, tiles.size(tile) * product.step, tiles.size(tile) * product.out_step, 0};
-    for (int block = 0, first = 0; block < filter.blocks.parts; first += filter.blocks.size(block++) * kPerRegister)
-      tile_function<ProductTile>(tiles.size(tile), filter.blocks.size(block))(
-          &filter, product, first, offset + pixel * product.step, series, out + pixel * product.out_step);
+    multiply(filter, product, offset + pixel * product.step, tiles.size(tile), series, out + pixel * product.out_step);
     pixel += count * tiles.size(tile), tile += count;
   }
 }

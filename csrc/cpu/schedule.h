@@ -14,29 +14,24 @@ class Schedule {
     Box block;  // in window coordinates
   };
 
-  Schedule(const Plan& plan, int64_t batch, int threads) : plan_(plan), batch_(batch) {
+  Schedule(const Plan& plan, int64_t batch, int threads) : plan_(plan) {
     const int rest = static_cast<int>(batch % kLanes);
-    if (batch >= kLanes) parts_.push_back({Sweep::choose(plan, kLanes), batch / kLanes, 0});
-    if (rest) parts_.push_back({Sweep::choose(plan, rest), 1, batch - rest});
+    if (batch >= kLanes) parts_.push_back({Sweep::choose(plan, kLanes, batch / kLanes), batch / kLanes, 0});
+    if (rest) parts_.push_back({Sweep::choose(plan, rest, batch / kLanes + 1), 1, batch - rest});
     for (const Part& part : parts_) {
       bundles_ += part.blocks * part.sweep.bundles() * plan.groups;
       cost_ += static_cast<double>(part.blocks) * part.sweep.cost() * plan.groups;
       aligned_views_ += static_cast<double>(part.blocks) * part.sweep.aligned_views();
     }
-    choose_bands(threads);
+    cost_ *= best_bands(kNominalThreads).second;
+    bands_ = best_bands(threads).first;
   }
 
   int64_t tasks() const { return bundles_ * bands_; }
-  int64_t bundles() const { return bundles_; }
-  double one_lane_cost() const {
-    const Size view{plan_.scored_rows().size(), plan_.scored_cols().size()};
-    const double views = static_cast<double>(batch_) * plan_.view_count() * plan_.groups;
-    return views * computed_share(plan_) * bundle_cost(plan_, view, Lanes::kOne, Pass::kForward);
-  }
-  // These three as in Sweep; the tile is that of most images.
+  // These three as in Sweep; the typical bundle is that of most images.
   double cost() const { return cost_; }
   double aligned_views() const { return aligned_views_; }
-  Size tile() const { return parts_[0].sweep.tile(); }
+  Bundles typical() const { return parts_[0].sweep.typical(); }
 
   // Fills in the bundle's lanes.
   Task task(int64_t index, Bundle& bundle) const {
@@ -57,20 +52,23 @@ class Schedule {
     int64_t blocks, first_image;
   };
 
-  // Bands of rows give every thread work when bundles are few, at the price of their overlap.
-  void choose_bands(int threads) {
-    const Size size = tile();
-    double least = 0;
-    for (int bands = 1; bands <= std::min({size.rows, parts_.back().sweep.tile().rows, threads}); ++bands) {
-      const double rounds = static_cast<double>(ceil_div<int64_t>(bundles_ * bands, threads));
-      const double time =
-          rounds * bundle_cost(plan_, {ceil_div(size.rows, bands), size.cols}, kOwnAligned, Pass::kForward);
-      if (bands == 1 || time < 0.95 * least) least = time, bands_ = bands;
+  // Bands of rows give every thread work when bundles are few, at the price of their overlap. Returns their number,
+  // and by what factor the threads then take longer than an even share of the work.
+  std::pair<int, double> best_bands(int threads) const {
+    std::pair<int, double> best{1, 1};
+    if (bundles_ % threads == 0) return best;
+    Bundles band = typical();
+    const int rows = band.block.rows;
+    const double even_share = band.cost_of_one(plan_) * static_cast<double>(bundles_) / threads;
+    for (int bands = 1; bands <= std::min({rows, parts_.back().sweep.tile().rows, threads}); ++bands) {
+      band.block.rows = ceil_div(rows, bands);
+      const double factor = ceil_div<int64_t>(bundles_ * bands, threads) * band.cost_of_one(plan_) / even_share;
+      if (bands == 1 || factor < 0.95 * best.second) best = {bands, factor};
     }
+    return best;
   }
 
   const Plan& plan_;
-  int64_t batch_;
   std::vector<Part> parts_;
   int64_t bundles_ = 0;
   double cost_ = 0, aligned_views_ = 0;

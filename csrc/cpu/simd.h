@@ -13,16 +13,13 @@
 #include <type_traits>
 #include <utility>
 
-#define ROTSYM_INLINE inline __attribute__((always_inline))
-#define ROTSYM_UNROLL _Pragma("GCC unroll 32")
-// Marks a loop over channels, which the compiler vectorises in the one-lane layout.
-#if defined(__clang__) && defined(ROTSYM_ONE_LANE)
-#define ROTSYM_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
-#elif defined(ROTSYM_ONE_LANE)
-#define ROTSYM_INDEPENDENT _Pragma("GCC ivdep")
-#else
-#define ROTSYM_INDEPENDENT
+#ifdef __AVX512F__
+#include <immintrin.h>
 #endif
+
+#define ROTSYM_INLINE inline __attribute__((always_inline))
+#define ROTSYM_INLINED __attribute__((always_inline))  // of a lambda
+#define ROTSYM_UNROLL _Pragma("GCC unroll 32")
 
 namespace rotsym::ROTSYM_TARGET {
 
@@ -51,6 +48,8 @@ using Ints = RegisterInts;
 constexpr int kBytes = sizeof(Vec), kLanes = kBytes / sizeof(Real), kWidth = kRegisterBytes / sizeof(Real);
 constexpr int kPerRegister = kWidth / kLanes;  // Vecs
 
+constexpr int registers_of(int channels) { return (channels + kPerRegister - 1) / kPerRegister; }
+
 ROTSYM_INLINE Vec splat(Real x) { return x - Vec{}; }
 
 ROTSYM_INLINE Register load(const void* address) {
@@ -59,13 +58,39 @@ ROTSYM_INLINE Register load(const void* address) {
   return x;
 }
 
-ROTSYM_INLINE void store(void* address, Register x) { std::memcpy(address, &x, sizeof x); }
-
 // A mask of the first `count` lanes.
 ROTSYM_INLINE RegisterInts first_lanes(int count) {
   RegisterInts lane;
   for (int i = 0; i < kWidth; ++i) lane[i] = i;
   return lane < count;
+}
+
+// The ways to store a register.
+struct Whole {
+  ROTSYM_INLINE void operator()(void* address, Register x) const {
+    typedef Real Unaligned __attribute__((vector_size(kRegisterBytes), aligned(sizeof(Real))));
+    *static_cast<Unaligned*>(address) = x;
+  }
+};
+// It may rewrite, unchanged, what follows the first lanes, so buffers need that much slack.
+struct FirstLanes {
+#ifdef __AVX512F__
+  __mmask16 words;
+  explicit FirstLanes(int count) : words((1u << count * (sizeof(Real) / 4)) - 1) {}
+  ROTSYM_INLINE void operator()(void* address, Register x) const { _mm512_mask_storeu_ps(address, words, __m512(x)); }
+#else
+  RegisterInts mask;
+  explicit FirstLanes(int count) : mask(first_lanes(count)) {}
+  ROTSYM_INLINE void operator()(void* address, Register x) const { Whole()(address, mask ? x : load(address)); }
+#endif
+};
+
+// Calls body(channel, store) for each register of a pixel's channels. With one lane the last may be partly filled.
+template <class Body>
+ROTSYM_INLINE void for_each_register(ptrdiff_t channels, Body body) {
+  ptrdiff_t c = 0;
+  for (; c + kPerRegister <= channels; c += kPerRegister) body(c, Whole());
+  if (kPerRegister > 1 && c < channels) body(c, FirstLanes(static_cast<int>(channels - c)));
 }
 
 // Keeps compilers from loading a vector again for each use.
@@ -107,11 +132,15 @@ ROTSYM_INLINE int lane_of(const Ints* vector, int lane) {
   return static_cast<int>(reinterpret_cast<const Int*>(vector)[lane]);
 }
 
-ROTSYM_INLINE bool any(Ints mask) {
-  uint64_t words[(sizeof mask + 7) / 8] = {}, bits = 0;
+ROTSYM_INLINE bool any(RegisterInts mask) {
+#ifdef __AVX512F__
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#else
+  uint64_t words[sizeof mask / 8], bits = 0;
   std::memcpy(words, &mask, sizeof mask);
   for (const uint64_t word : words) bits |= word;
   return bits != 0;
+#endif
 }
 
 // Every other lane of `a` and then of `b`, from lane `First` on.

@@ -12,26 +12,28 @@ namespace rotsym::ROTSYM_TARGET {
 // A piece is one tile of one view. Lanes take the pieces in turn, and each of them for every image of the block.
 class Sweep {
  public:
-  // The cheapest way for `images` images, at most kLanes.
-  static Sweep choose(const Plan& plan, int images) {
+  // The cheapest way for `images` images, at most kLanes, in a batch of so many `blocks`.
+  static Sweep choose(const Plan& plan, int images, int64_t blocks) {
     const int rows = plan.scored_rows().size(), cols = plan.scored_cols().size();
     const Strip strip(plan);
     const int across = std::max(1, static_cast<int>(cols / strip.width + 0.5));
-    Sweep best(plan, images, {1, across}, true);
+    Sweep best(plan, images, blocks, {1, across}, true);
     if (images == kLanes) return best;
 
     // With few images, different tiles can fill the idle lanes. Such a bundle cannot skip corners row by row.
+    double least = best.cost();
     const auto consider = [&](Sweep&& other) {
-      if (other.cost() < 0.95 * best.cost()) best = std::move(other);
+      if (const double cost = other.cost(); cost < 0.95 * least) best = std::move(other), least = cost;
     };
     for (int more = 1; more <= kLanes && images * plan.view_count() % kLanes; more *= 2)
-      for (int down = 1; down * more <= kLanes; ++down) consider(Sweep(plan, images, {down, across * more}, false));
+      for (int down = 1; down * more <= kLanes; ++down)
+        consider(Sweep(plan, images, blocks, {down, across * more}, false));
 
     // A large canvas has many tiles that see nothing of the image.
     const double size = std::max({kBlankTileOverlaps * strip.overlap, std::max(rows, cols) / kMostBlankTiles, 16.0});
     if (!plan.canvas.edge && std::min(rows, cols) >= kFewestBlankTiles * size) {
-      Sweep sparse(plan, images, {static_cast<int>(rows / size), std::max(across, static_cast<int>(cols / size))},
-                   false);
+      Sweep sparse(plan, images, blocks,
+                   {static_cast<int>(rows / size), std::max(across, static_cast<int>(cols / size))}, false);
       sparse.drop_blank_pieces();
       consider(std::move(sparse));
     }
@@ -46,7 +48,11 @@ class Sweep {
     const double one_view = computed_share(*plan_), share = aligned_views() == 0 ? 1
                                                             : images_ == kLanes  ? one_view
                                                                                  : (1 + one_view) / 2;
-    return static_cast<double>(bundles()) * share * bundle_cost(*plan_, tile_, kOwnAligned, Pass::kForward);
+    return static_cast<double>(bundles()) * typical().cost_of_one(*plan_, share);
+  }
+  Bundles typical() const {
+    return {static_cast<double>(blocks_ * bundles()), tile_, Pass::kForward, aligned_views() == 0 && tiles() > 1,
+            kLanes > 1 && images_ == kLanes};
   }
   // The bundles whose lanes share their coordinates, in units of whole views.
   double aligned_views() const { return kept_.empty() && slots_ % kLanes == 0 ? slots_ / kLanes : 0; }
@@ -84,8 +90,8 @@ class Sweep {
   };
 
   // With `aligned`, idle lanes keep two tiles from sharing a bundle.
-  Sweep(const Plan& plan, int images, Size grid, bool aligned)
-      : plan_(&plan), images_(images), slots_(images * plan.view_count()) {
+  Sweep(const Plan& plan, int images, int64_t blocks, Size grid, bool aligned)
+      : plan_(&plan), images_(images), blocks_(blocks), slots_(images * plan.view_count()) {
     const int rows = plan.scored_rows().size(), cols = plan.scored_cols().size();
     if (aligned) slots_ = ceil_div(slots_, kLanes) * kLanes;
     tile_ = {ceil_div(rows, grid.rows), ceil_div(cols, grid.cols)};
@@ -138,6 +144,7 @@ class Sweep {
 
   const Plan* plan_;
   int images_;
+  int64_t blocks_;
   int slots_;  // lanes per tile
   Size grid_, tile_;
   std::vector<int> order_;  // of the views, if not their own

@@ -1,5 +1,8 @@
 // Compiled once for each instruction set, dtype and layout, which the build names in ROTSYM_TARGET, ROTSYM_REAL and
 // ROTSYM_ONE_LANE. The main layout hands a call to its twin, ROTSYM_TWIN, where that would be faster.
+#include <cmath>
+#include <optional>
+
 #include "cpu/backward.h"
 #include "cpu/forward.h"
 #include "cpu/kernels.h"
@@ -9,42 +12,49 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-int64_t forward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
-  return Forward(plan, arguments, Schedule(plan, arguments.batch, threads.count), threads).run();
+std::optional<int64_t> forward_within(double cost, const Plan& plan, const Arguments& arguments,
+                                      const Threads& threads) {
+  const Schedule schedule(plan, arguments.batch, threads.count);
+  if (schedule.cost() >= cost) return std::nullopt;
+  return Forward(plan, arguments, schedule, threads).run();
 }
 
-void backward(const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners,
-              const Threads& threads) {
-  Backward(plan, arguments, Windows(plan, winners), threads).run();
+bool backward_within(double cost, const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners,
+                     const Threads& threads) {
+  const Windows windows(plan, winners);
+  if (windows.cost() >= cost) return false;
+  Backward(plan, arguments, windows, threads).run();
+  return true;
 }
 
 }  // namespace rotsym::ROTSYM_TARGET
 
 #else
 
+// These run only if they expect to take less than `cost`.
 namespace rotsym::ROTSYM_TWIN {
-int64_t forward(const Plan&, const Arguments&, const Threads&);
-void backward(const Plan&, const Arguments&, const std::vector<Winner>&, const Threads&);
+std::optional<int64_t> forward_within(double cost, const Plan&, const Arguments&, const Threads&);
+bool backward_within(double cost, const Plan&, const Arguments&, const std::vector<Winner>&, const Threads&);
 }  // namespace rotsym::ROTSYM_TWIN
 
 namespace rotsym::ROTSYM_TARGET {
 
-static bool use_twin(double own_cost, double twin_cost) {
-  return cpu_layout() == Layout::kCheapest ? twin_cost < own_cost : cpu_layout() == Layout::kOneLane;
+static double cost_to_beat(double own) {
+  return cpu_layout() == Layout::kCheapest ? own : cpu_layout() == Layout::kOneLane ? INFINITY : 0;
 }
 
 static int64_t forward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
   if (arguments.batch == 0) return 0;
   const Schedule schedule(plan, arguments.batch, threads.count);
-  if (use_twin(schedule.cost(), schedule.one_lane_cost())) return ROTSYM_TWIN::forward(plan, arguments, threads);
+  if (const auto done = ROTSYM_TWIN::forward_within(cost_to_beat(schedule.cost()), plan, arguments, threads))
+    return *done;
   return Forward(plan, arguments, schedule, threads).run();
 }
 
 static void backward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
   const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, threads);
   const Windows windows(plan, winners);
-  if (use_twin(windows.cost(), Windows(plan, winners, 1).cost()))
-    return ROTSYM_TWIN::backward(plan, arguments, winners, threads);
+  if (ROTSYM_TWIN::backward_within(cost_to_beat(windows.cost()), plan, arguments, winners, threads)) return;
   Backward(plan, arguments, windows, threads).run();
 }
 

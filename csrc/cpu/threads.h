@@ -50,7 +50,7 @@ struct Threads {
   int count;
 
   // Just this thread, where waking the others would take longer than the job's `instructions`.
-  Threads worth(double instructions) const { return {parallel_for, instructions < 3e4 ? 1 : count}; }
+  Threads worth(double instructions) const { return {parallel_for, instructions < 1.5e5 ? 1 : count}; }
 
   // Calls worker(queue) on each thread. parallel_for splits statically, so the queue evens out the load.
   template <class Worker>

@@ -2,7 +2,6 @@
 // winners of each view.
 #pragma once
 
-#include <cmath>
 #include <numeric>
 #include <tuple>
 #include <vector>
@@ -23,36 +22,30 @@ struct Seed {
 
 class Windows {
  public:
-  // For bundles of `lanes` windows. No choice here depends on the threads.
-  Windows(const Plan& plan, const std::vector<Winner>& winners, int lanes = kLanes)
-      : plan_(plan), winners_(winners), lanes_(lanes) {
-    const double fields = cost_of_fields();
-    best_ = boxes(1);
-    // Bands of rows share a few views out among threads.
-    for (int bands = 2; bands <= kMostBands && best_.bundles() < kEnoughBundles && best_.cost < 3 * fields; bands *= 2)
-      if (Split banded = boxes(bands); banded.cost < best_.cost) best_ = std::move(banded);
-    boxed_ = best_.cost < fields;
-    if (!boxed_) best_ = Split{}, best_.cost = fields;
-    if (!boxed_ && lanes == kLanes) list_fields();
+  // No choice here depends on the threads.
+  Windows(const Plan& plan, const std::vector<Winner>& winners) : plan_(plan), winners_(winners) {
+    Split fields = unlisted_fields();
+    const bool tried = fields.cost > kLeastCostPerWinner * static_cast<double>(winners.size());
+    if (tried) best_ = cheapest_boxes(fields.cost);
+    if (!tried || fields.cost <= cost()) best_ = std::move(fields), list_fields();
   }
 
   int64_t bundles() const { return best_.bundles(); }
   double cost() const { return best_.cost; }
-  bool boxed() const { return boxed_; }
+  const Bundles& typical() const { return best_.typical; }
   // Whether the last layer runs only at the winners.
   bool sparse() const { return best_.sparse; }
-  // A bundle's usual block of the last map.
-  Size block() const { return best_.block; }
 
   // Places bundle `index`, lists its winners by row, column and lane, and returns its group.
   int place(int64_t index, Bundle& bundle, std::vector<Seed>& seeds) const {
     const Window *first = &best_.windows[best_.starts[index]], *end = best_.windows.data() + best_.starts[index + 1];
+    const bool boxed = !typical().scattered;
     bundle.used = 0;
     for (const Window* window = first; window != end; ++window) {
       const Winner& at = winners_[window->begin];
-      bundle.add({at.image, at.view, boxed_ ? 0 : at.row, boxed_ ? 0 : at.col});
+      bundle.add({at.image, at.view, boxed ? 0 : at.row, boxed ? 0 : at.col});
     }
-    const Box block = boxed_ ? joint_box(first, end) : Box{{0, 1}, {0, 1}};
+    const Box block = boxed ? joint_box(first, end) : Box{{0, 1}, {0, 1}};
     bundle.place(plan_, block);
     seeds.clear();
     for (int lane = 0; lane < bundle.used; ++lane)
@@ -61,12 +54,13 @@ class Windows {
         seeds.push_back({lane, winner.row - bundle.lanes[lane].row, winner.col - bundle.lanes[lane].col, winner.head,
                          static_cast<Real>(winner.grad), winner.opens_pixel});
       }
-    if (boxed_ && bundle.used > 1) sort_by(&Seed::col, block.cols, seeds), sort_by(&Seed::row, block.rows, seeds);
+    if (boxed && bundle.used > 1) sort_by(&Seed::col, block.cols, seeds), sort_by(&Seed::row, block.rows, seeds);
     return winners_[first->begin].group;
   }
 
  private:
-  static constexpr int kMostBands = 4, kEnoughBundles = 6;
+  static constexpr int kMostBands = 4, kEnoughBundles = 6, kSamples = 11;
+  static constexpr double kLeastCostPerWinner = 300;  // of fields, to repay weighing anything else
 
   struct Window {
     size_t begin, end;  // of its winners
@@ -76,15 +70,17 @@ class Windows {
   struct Split {
     std::vector<Window> windows;
     std::vector<size_t> starts{0};  // of the bundles, and last their end
-    Size block{1, 1};
+    Bundles typical{0, {1, 1}, Pass::kBackward};
     bool sparse = false;
     double cost = 0;
 
     int64_t bundles() const { return static_cast<int64_t>(starts.size()) - 1; }
   };
 
-  // A bundle runs on one thread, so a lone one takes as long as two.
-  static double elapsed(double total, int64_t bundles) { return bundles % 2 ? total + total / bundles : total; }
+  // A bundle runs on one thread, so the others may wait for it.
+  static double elapsed(double each, int64_t bundles) {
+    return each * kNominalThreads * static_cast<double>(ceil_div<int64_t>(bundles, kNominalThreads));
+  }
 
   static Box joint_box(const Window* first, const Window* end) {
     Box box;
@@ -106,16 +102,18 @@ class Windows {
       return std::pair(winners_[split.windows[i].begin].group, split.windows[i].band);
     };
     for (size_t i = 1, count = split.windows.size(); i <= count; ++i)
-      if (i == count || i == split.starts.back() + lanes_ || kind(i) != kind(i - 1)) split.starts.push_back(i);
+      if (i == count || i == split.starts.back() + kLanes || kind(i) != kind(i - 1)) split.starts.push_back(i);
   }
 
-  double cost_of_fields() const {
+  Split unlisted_fields() const {
     std::vector<int64_t> pixels(plan_.groups);
     for (const Winner& winner : winners_) pixels[winner.group] += winner.opens_pixel;
     int64_t bundles = 0;
-    for (const int64_t count : pixels) bundles += ceil_div<int64_t>(count, lanes_);
-    const double each = bundle_cost(plan_, {1, 1}, lanes_ > 1 ? Lanes::kScattered : Lanes::kOne, Pass::kBackward);
-    return elapsed(each * bundles, bundles);
+    for (const int64_t count : pixels) bundles += ceil_div<int64_t>(count, kLanes);
+    Split split;
+    split.typical.count = static_cast<double>(bundles) / plan_.groups, split.typical.scattered = true;
+    split.cost = bundles ? elapsed(split.typical.cost_of_one(plan_), bundles) : 0;
+    return split;
   }
 
   void list_fields() {
@@ -124,6 +122,14 @@ class Windows {
       ++best_.windows.back().end;
     }
     deal(best_);
+  }
+
+  // Bands of rows share a few views out among threads.
+  Split cheapest_boxes(double rival) const {
+    Split best = boxes(1);
+    for (int bands = 2; bands <= kMostBands && best.bundles() < kEnoughBundles && best.cost < 2 * rival; bands *= 2)
+      if (Split banded = boxes(bands); banded.cost < best.cost) best = std::move(banded);
+    return best;
   }
 
   Split boxes(int bands) const {
@@ -142,37 +148,40 @@ class Windows {
       const Winner& at = winners_[window.begin];
       return std::tuple(at.group, window.band, at.image / kLanes, plan_.per_view ? at.view : 0, window.begin);
     };
-    if (lanes_ > 1 && (bands > 1 || plan_.per_view))
+    if (kLanes > 1 && (bands > 1 || plan_.per_view))
       std::sort(split.windows.begin(), split.windows.end(), [&](auto& a, auto& b) { return key(a) < key(b); });
     deal(split);
     estimate(split);
     return split;
   }
 
+  // From a sample of the bundles.
   void estimate(Split& split) const {
-    const Lanes lanes = lanes_ > 1 ? Lanes::kAligned : Lanes::kOne;
-    double total = 0, saved = 0, rows = 0, cols = 0;
-    for (int64_t i = 0; i < split.bundles(); ++i) {
+    const int64_t bundles = split.bundles(), samples = std::min<int64_t>(bundles, kSamples);
+
+    Bundles& typical = split.typical;
+    typical.count = static_cast<double>(bundles) / plan_.groups;
+    typical.interleaved = kLanes > 1 && plan_.per_view && winners_.back().image >= kLanes - 1;
+    double total = 0, saved = 0;
+    Size sides{0, 0};
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      const int64_t i = sample * bundles / samples;
       const Window *first = &split.windows[split.starts[i]], *end = split.windows.data() + split.starts[i + 1];
       const Box box = joint_box(first, end);
-      const Size block{box.rows.size(), box.cols.size()};
-      int64_t pixels = 0;
+      typical.block = {box.rows.size(), box.cols.size()};
+      double pixels = 0;
       for (; first != end; ++first) pixels += first->pixels;
-      total += bundle_cost(plan_, block, lanes, Pass::kBackward);
-      saved += saved_at_winners(plan_, block, lanes, pixels);
-      rows += block.rows, cols += block.cols;
+      total += typical.cost_of_one(plan_), saved += typical.saved_at_winners(plan_, pixels);
+      sides = {sides.rows + box.rows.size(), sides.cols + box.cols.size()};
     }
-    const int64_t bundles = std::max<int64_t>(split.bundles(), 1);
-    split.block = {static_cast<int>(std::ceil(rows / bundles)), static_cast<int>(std::ceil(cols / bundles))};
+    typical.block = {ceil_div<int>(sides.rows, samples), ceil_div<int>(sides.cols, samples)};
     split.sparse = saved > 0;
-    split.cost = elapsed(total - std::max(saved, 0.0), bundles);
+    split.cost = elapsed((total - std::max(saved, 0.0)) / samples, bundles);
   }
 
   const Plan& plan_;
   const std::vector<Winner>& winners_;
-  const int lanes_;
   Split best_;
-  bool boxed_;
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

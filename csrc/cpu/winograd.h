@@ -95,20 +95,6 @@ struct WinogradShape {
   Rows make_spectra(Scratch& scratch, Span rows, int tiles, int width, int kept) const {
     return Rows(scratch, rows, {0, kPoints * ((tiles + chunks - 1) | 1)}, width, kept);
   }
-
-  // The multiplications that it saves per output pixel on rows of `cols`, counting transforms as so many of them.
-  static double saving(const Layer& layer, int cols) {
-    constexpr double kInputCost = 40, kOutputCost = 50, kMargin = 0.9;
-    const WinogradShape shape(layer);
-    // Channels that do not fill a register are transformed more slowly.
-    const auto registers = [](int channels) { return channels / kPerRegister + channels % kPerRegister / 3.0; };
-    const double outputs = ceil_div(layer.outputs, kPerRegister),
-                 products = outputs * shape.points * layer.kernel * shape.depth();
-    const double per_tile =
-        products + kInputCost * registers(shape.channels) * layer.stride + kOutputCost * registers(layer.outputs);
-    return kMargin * outputs * layer.inputs * layer.kernel * layer.kernel -
-           per_tile * ceil_div(cols, shape.tile) / cols;
-  }
 };
 
 class WinogradConvolution {
@@ -116,7 +102,7 @@ class WinogradConvolution {
   const WinogradShape shape;
 
   WinogradConvolution(const Parameters& p, const std::vector<Matrices>& points)
-      : shape(p.layer), layer_(p.layer), bias_(p.bias), filters_(points.begin(), points.end()) {
+      : shape(p.layer), layer_(p.layer), bias_(p.padded_bias()), filters_(points.begin(), points.end()) {
     const int tiles = filters_[0].pixels_per_tile;
     run_ = tiles * std::max(1, kProductBytes / (kPoints * kBytes * layer_.outputs * tiles));
   }
@@ -128,19 +114,19 @@ class WinogradConvolution {
   void transform(const Vec* pixels, Span tiles, const Rows& spectra, int y) const {
     const ptrdiff_t channels = shape.channels, pitch = spectra.pitch / kPoints;
     Vec* out = spectra.at(y, tiles.begin);
-    for (int t = tiles.size() + shape.chunks - 1; t > 0; --t, pixels += (shape.tile - 1) * channels)
-      ROTSYM_INDEPENDENT for (const Vec* end = pixels + channels; pixels != end; ++pixels, ++out) {
-        Vec d[kPoints];
-        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] = pixels[i * channels];
-        out[0] = d[6] - d[0] + Real{5.25} * (d[2] - d[4]);
-        out[7 * pitch] = d[7] - d[1] + Real{5.25} * (d[3] - d[5]);
+    for (int t = tiles.size() + shape.chunks - 1; t > 0; --t, pixels += shape.tile * channels, out += channels)
+      for_each_register(channels, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
+        Register d[kPoints];
+        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] = load(pixels + c + i * channels);
+        store(out + c, d[6] - d[0] + Real{5.25} * (d[2] - d[4]));
+        store(out + c + 7 * pitch, d[7] - d[1] + Real{5.25} * (d[3] - d[5]));
         ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
           const auto [at, middle, low] = kPairs[i];
-          const Vec even = d[6] + low * d[2] - middle * d[4], odd = d[5] + low * d[1] - middle * d[3];
-          out[(2 * i + 1) * pitch] = even + at * odd;
-          out[(2 * i + 2) * pitch] = even - at * odd;
+          const Register even = d[6] + low * d[2] - middle * d[4], odd = d[5] + low * d[1] - middle * d[3];
+          store(out + c + (2 * i + 1) * pitch, even + at * odd);
+          store(out + c + (2 * i + 2) * pitch, even - at * odd);
         }
-      }
+      });
   }
 
   // Writes whole `tiles` of output row y.
@@ -152,10 +138,9 @@ class WinogradConvolution {
     const EvenSplit runs(tiles.size(), run_);
     for (int run = 0, first = 0; run < runs.parts; first += runs.size(run++)) {
       const int count = runs.size(run);
-      if (filter.blocks.parts == 1 && count <= filter.pixels_per_tile) {
+      if ((kLanes == 1 || filter.blocks.parts == 1) && count <= filter.pixels_per_tile) {
         const Series points{shape.points, pitch, product_pitch(), 1};
-        tile_function<ProductTile>(count, filter.blocks.small)(&filter, product, 0, first * product.step, points,
-                                                               products);
+        multiply(filter, product, first * product.step, count, points, products);
       } else {
         const EvenSplit split(count, filter.pixels_per_tile);
         for (int point = 0; point < shape.points; ++point)
@@ -176,25 +161,26 @@ class WinogradConvolution {
   template <int Tile>
   void finish(const Vec* products, int tiles, Vec* out) const {
     const ptrdiff_t outputs = layer_.outputs, pitch = product_pitch();
-    for (; tiles > 0; --tiles, out += (Tile - 1) * outputs)
-      ROTSYM_INDEPENDENT for (const Real* bias = bias_, *end = bias + outputs; bias != end; ++bias, ++products, ++out) {
-        Vec m[kPoints];
-        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) m[i] = products[i * pitch];
-        m[1] += *bias;  // every output takes point 1 with a factor of 1
-        const Vec ones[2] = {m[1] + m[2], m[1] - m[2]}, twos[2] = {m[3] + m[4], m[3] - m[4]};
-        const Vec halves[2] = {m[5] + m[6], m[5] - m[6]};
+    const Real* const bias = bias_.data();
+    for (; tiles > 0; --tiles, products += outputs, out += Tile * outputs)
+      for_each_register(outputs, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
+        Register m[kPoints];
+        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) m[i] = load(products + c + i * pitch);
+        m[1] += operand(bias + c, 0);  // every output takes point 1 with a factor of 1
+        const Register ones[2] = {m[1] + m[2], m[1] - m[2]}, twos[2] = {m[3] + m[4], m[3] - m[4]};
+        const Register halves[2] = {m[5] + m[6], m[5] - m[6]};
         ROTSYM_UNROLL for (int i = 0; i < Tile; ++i) {
           const Real power = 1 << i;
-          Vec value = ones[i % 2] + power * twos[i % 2] + (1 / power) * halves[i % 2];
+          Register value = ones[i % 2] + power * twos[i % 2] + (1 / power) * halves[i % 2];
           if (i == 0) value += m[0];
           if (i == Tile - 1) value += m[7];
-          out[i * outputs] = relu(value);
+          store(out + c + i * outputs, relu(value));
         }
-      }
+      });
   }
 
   Layer layer_;
-  const Real* bias_;
+  std::vector<Real> bias_;
   std::vector<Filter> filters_;  // per point
   int run_;                      // the tiles that are multiplied before their products are transformed
 };

@@ -38,20 +38,21 @@ class WinogradAdjoint {
       points_[point].add_row(grad, columns(point, tiles, grad), y, spectrum);
     const ptrdiff_t channels = shape.channels, pitch = spectrum.pitch / kPoints;
     const Vec* in = spectrum.data;
-    for (int t = tiles + shape.chunks - 1; t > 0; --t, pixels += (shape.tile - 1) * channels)
-      ROTSYM_INDEPENDENT for (const Vec* end = pixels + channels; pixels != end; ++pixels, ++in) {
-        const Vec zero = in[0], infinity = in[7 * pitch];
-        const Vec zeros = Real{5.25} * zero, infinities = Real{5.25} * infinity;
-        Vec d[kPoints] = {-zero, -infinity, zeros, infinities, -zeros, -infinities, zero, infinity};
+    for (int t = tiles + shape.chunks - 1; t > 0; --t, pixels += shape.tile * channels, in += channels)
+      for_each_register(channels, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
+        const Register zero = load(in + c), infinity = load(in + c + 7 * pitch);
+        const Register zeros = Real{5.25} * zero, infinities = Real{5.25} * infinity;
+        Register d[kPoints] = {-zero, -infinity, zeros, infinities, -zeros, -infinities, zero, infinity};
         ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
           const auto [at, middle, low] = kPairs[i];
-          const Vec plus = in[(2 * i + 1) * pitch], minus = in[(2 * i + 2) * pitch];
-          const Vec even = plus + minus, odd = at * (plus - minus);
+          const Register plus = load(in + c + (2 * i + 1) * pitch), minus = load(in + c + (2 * i + 2) * pitch);
+          const Register even = plus + minus, odd = at * (plus - minus);
           d[6] += even, d[2] += low * even, d[4] -= middle * even;
           d[5] += odd, d[1] += low * odd, d[3] -= middle * odd;
         }
-        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) pixels[i * channels] += d[i];
-      }
+        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] += load(pixels + c + i * channels);
+        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) store(pixels + c + i * channels, d[i]);
+      });
   }
 
   // From the weights' gradient at the points to that of the taps.
@@ -75,22 +76,22 @@ class WinogradAdjoint {
   void transform(const Vec* pixels, int tiles, const Rows& grad, int y) const {
     const ptrdiff_t outputs = layer_.outputs, pitch = grad.pitch / kPoints;
     Vec* out = grad.at(y, 0);
-    for (; tiles > 0; --tiles, pixels += (Tile - 1) * outputs)
-      ROTSYM_INDEPENDENT for (const Vec* end = pixels + outputs; pixels != end; ++pixels, ++out) {
-        Vec g[Tile];
-        ROTSYM_UNROLL for (int i = 0; i < Tile; ++i) g[i] = pixels[i * outputs];
-        out[0] = g[0];
-        out[7 * pitch] = g[Tile - 1];
+    constexpr int kEven = (Tile - 1) / 2 * 2, kOdd = Tile / 2 * 2 - 1;  // the last of each
+    for (; tiles > 0; --tiles, pixels += Tile * outputs, out += outputs)
+      for_each_register(outputs, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
+        Register g[Tile];
+        ROTSYM_UNROLL for (int i = 0; i < Tile; ++i) g[i] = load(pixels + c + i * outputs);
+        store(out + c, g[0]);
+        store(out + c + 7 * pitch, g[Tile - 1]);
         ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
           const Real at = kPairs[i].at;
-          constexpr int kEven = (Tile - 1) / 2 * 2, kOdd = Tile / 2 * 2 - 1;  // the last of each
-          Vec even = g[kEven], odd = g[kOdd];
+          Register even = g[kEven], odd = g[kOdd];
           ROTSYM_UNROLL for (int j = kEven - 2; j >= 0; j -= 2) even = at * at * even + g[j];
           ROTSYM_UNROLL for (int j = kOdd - 2; j >= 0; j -= 2) odd = at * at * odd + g[j];
-          out[(2 * i + 1) * pitch] = even + at * odd;
-          out[(2 * i + 2) * pitch] = even - at * odd;
+          store(out + c + (2 * i + 1) * pitch, even + at * odd);
+          store(out + c + (2 * i + 2) * pitch, even - at * odd);
         }
-      }
+      });
   }
 
   Layer layer_;
