@@ -41,7 +41,7 @@ class Backward {
 
     threads_.run(windows_.bundles(), [&](Queue& queue) {
       Scratch own;
-      Real* sums = own.take<Real>(size + kPerRegister);
+      Real* sums = own.take<Real>(size + kWidth);
       Gather gather(plan_, arguments_.inputs.images);
       if (windows_.typical().interleaved) gather.reserve(own);
       Bundle bundle;

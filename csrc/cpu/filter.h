@@ -21,12 +21,10 @@ struct EvenSplit {
 // A tile's outputs are counted in registers.
 constexpr int kTileOutputs = kRegisters / (kLanes > 1 ? 4 : 8), kTilePixels = 8;
 
-// The most pixels whose sums fit in registers, beside all vector operands and one broadcast scalar.
-constexpr int tile_pixels(int outputs) {
-  return std::min(kTilePixels, kLanes > 1 ? (kRegisters - 1) / (outputs + 1) : (kRegisters - 1) / outputs - 1);
-}
-
-inline EvenSplit output_blocks(int outputs) { return EvenSplit(registers_of(outputs), kTileOutputs); }
+// The most operands of the other kind whose sums fit in a tile, beside all vector operands and one broadcast scalar.
+constexpr int scalars_per_tile(int vectors) { return std::min(kTilePixels, (kRegisters - 1) / vectors - 1); }
+constexpr int vectors_per_tile(int scalars) { return std::min(kTilePixels, (kRegisters - 1) / (scalars + 1)); }
+constexpr int tile_pixels(int outputs) { return kLanes > 1 ? vectors_per_tile(outputs) : scalars_per_tile(outputs); }
 
 // With one lane, the outputs that do not fill a register can each take a whole one instead, along the inputs.
 struct Leftovers {
@@ -55,7 +53,7 @@ struct Filter {
         depth(plain.rows),
         outputs(plain.cols),
         leftovers(Leftovers(rows, depth, outputs).count),
-        blocks(output_blocks(outputs - leftovers)),
+        blocks(registers_of(outputs - leftovers), kTileOutputs),
         dots(leftovers, kTileOutputs),
         pixels_per_tile(tile_pixels(std::max(blocks.size(0), dots.size(0)))) {
     const ptrdiff_t blocked = terms() * registers_of(outputs - leftovers) * kPerRegister;

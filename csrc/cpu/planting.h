@@ -143,10 +143,9 @@ class Planting {
 
     // 4. Back through the layer.
     if (!network_.layers[top_].transposed) return;
-    for (int y = patches_.rows.begin; y < patches_.rows.end; ++y) {
-      patch_grads_.zero(y, {0, count * layer_.kernel});
-      network_.layers[top_].transposed->add_row(grad_, {count, columns.first_out, 0, layer_.kernel}, y, patch_grads_);
-    }
+    for (int y = patches_.rows.begin; y < patches_.rows.end; ++y)
+      network_.layers[top_].transposed->send_row(grad_, {count, columns.first_out, 0, layer_.kernel}, y, patch_grads_,
+                                                 Finish::kStore);
     for_each_value(first, grad, patch_grads_, 0, [](Real& whole, Real& patch) { whole += patch; });
   }
 

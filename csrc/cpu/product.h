@@ -26,15 +26,22 @@ ROTSYM_INLINE Register operand(const Real* values, int o) {
   return kLanes > 1 ? values[o] - Register{} : load(values + o * kWidth);
 }
 
+// sums[s][v] += scalars[s * step] * vectors[v]
+template <int Scalars, int Vectors>
+ROTSYM_INLINE void accumulate_scalars(Register (&sums)[Scalars][Vectors], const Real* scalars, ptrdiff_t step,
+                                      const Register* vectors) {
+  Register held[Vectors];
+  ROTSYM_UNROLL for (int v = 0; v < Vectors; ++v) held[v] = in_register(vectors[v]);
+  ROTSYM_UNROLL for (int s = 0; s < Scalars; ++s) {
+    ROTSYM_UNROLL for (int v = 0; v < Vectors; ++v) sums[s][v] += scalars[s * step] * held[v];
+  }
+}
+
 // sums[p][o] += in[p * step] * weights[o]
 template <int Pixels, int Outputs, class Weight>
 ROTSYM_INLINE void accumulate(Register (&sums)[Pixels][Outputs], const Vec* in, ptrdiff_t step, const Weight* weights) {
 #ifdef ROTSYM_ONE_LANE
-  Register held[Outputs];
-  ROTSYM_UNROLL for (int o = 0; o < Outputs; ++o) held[o] = in_register(operand(weights, o));
-  ROTSYM_UNROLL for (int p = 0; p < Pixels; ++p) {
-    ROTSYM_UNROLL for (int o = 0; o < Outputs; ++o) sums[p][o] += in[p * step] * held[o];
-  }
+  accumulate_scalars(sums, in, step, reinterpret_cast<const Register*>(weights));
 #else
   Register held[Pixels];
   ROTSYM_UNROLL for (int p = 0; p < Pixels; ++p) held[p] = Outputs > 1 ? in_register(in[p * step]) : in[p * step];
@@ -44,15 +51,17 @@ ROTSYM_INLINE void accumulate(Register (&sums)[Pixels][Outputs], const Vec* in, 
 #endif
 }
 
-// Writes value(sum, old) for the first `outputs` Vecs of each pixel.
-template <int Pixels, int Outputs, class Value>
-ROTSYM_INLINE void store_tile(Register (&sums)[Pixels][Outputs], int outputs, Vec* out, ptrdiff_t step, Value value) {
-  const FirstLanes store_last(std::min(outputs - (Outputs - 1) * kPerRegister, kPerRegister));
+// Writes value(sum, old) for the first `outputs` elements of each pixel, which are registers or scalars.
+template <int Pixels, int Outputs, class Element, class Value>
+ROTSYM_INLINE void store_tile(Register (&sums)[Pixels][Outputs], int outputs, Element* out, ptrdiff_t step,
+                              Value value) {
+  constexpr int kElements = sizeof(Register) / sizeof(Element);
+  const FirstLanes store_last(std::min(outputs - (Outputs - 1) * kElements, kElements));
   ROTSYM_UNROLL for (int p = 0; p < Pixels; ++p, out += step) {
     ROTSYM_UNROLL for (int o = 0; o < Outputs; ++o) {
-      Vec* const at = out + o * kPerRegister;
+      Element* const at = out + o * kElements;
       const Register result = value(sums[p][o], load(at));
-      kLanes > 1 || o + 1 < Outputs ? Whole()(at, result) : store_last(at, result);
+      kElements == 1 || o + 1 < Outputs ? Whole()(at, result) : store_last(at, result);
     }
   }
 }

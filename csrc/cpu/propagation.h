@@ -115,7 +115,8 @@ class Propagation {
         above.maker->add_row(above.result, above.tiles, y, level.spectrum,
                              grad.at(y, bundle_.stages[l].padded.cols.begin));
       else
-        network_.layers[l].transposed->add_row(above.result, Columns::of(plan_.layers[l], valid(l + 1).cols), y, grad);
+        network_.layers[l].transposed->send_row(above.result, Columns::of(plan_.layers[l], valid(l + 1).cols), y, grad,
+                                                Finish::kAdd);
     }
     if (l == 0) return;
     // 2. Through the ReLU.

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cpu/correlation.h"
 #include "cpu/gradients.h"
 #include "cpu/winograd.h"
 
@@ -33,9 +34,10 @@ class WinogradAdjoint {
 
   // Adds to an input row what `grad` sends it. `spectrum` is room for one transformed row.
   void add_row(const Rows& grad, int tiles, int y, const Rows& spectrum, Vec* pixels) const {
-    spectrum.zero();
+    if (shape.chunks > 1) spectrum.zero();
+    const Finish finish = shape.chunks > 1 ? Finish::kAdd : Finish::kStore;
     for (int point = 0; point < shape.points; ++point)
-      points_[point].add_row(grad, columns(point, tiles, grad), y, spectrum);
+      if (!points_[point].send_row(grad, columns(point, tiles, grad), y, spectrum, finish)) return;
     const ptrdiff_t channels = shape.channels, pitch = spectrum.pitch / kPoints;
     const Vec* in = spectrum.data;
     for (int t = tiles + shape.chunks - 1; t > 0; --t, pixels += shape.tile * channels, in += channels)
