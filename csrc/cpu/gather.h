@@ -6,6 +6,9 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
+// Of a fixed-point coordinate, by shifts that every instruction set has for vectors.
+ROTSYM_INLINE int whole_part(uint64_t fixed) { return static_cast<int32_t>(fixed >> 32) >> (kFractionBits - 32); }
+
 // One source coordinate in every lane, as a function of the window's pixel. Lanes beyond their canvas may wrap around.
 struct LaneAffine {
   uint64_t origin[kLanes], per_row[kLanes], per_col[kLanes];
@@ -86,8 +89,7 @@ class Gather {
       uint32_t nearest[kPiecePixels][kLanes];
       Ints outside[kPiecePixels];
       for (int x = 0; x < count; ++x) _Pragma("GCC unroll 1") for (int i = 0; i < kLanes; ++i) {
-          const int row = static_cast<int32_t>(rows[i] >> 32) >> (kFractionBits - 32);
-          const int col = static_cast<int32_t>(columns[i] >> 32) >> (kFractionBits - 32);
+          const int row = whole_part(rows[i]), col = whole_part(columns[i]);
           const int near_row = std::min(std::max(row, 0), canvas.image_rows - 1),
                     near_col = std::min(std::max(col, 0), canvas.image_cols - 1);
           const int away = ((row ^ near_row) | (col ^ near_col)) & unless_edge;

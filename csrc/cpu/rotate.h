@@ -1,90 +1,98 @@
 // The views on their own, and their adjoint.
 #pragma once
 
-#include <vector>
+#include <algorithm>
 
+#include "cpu/gather.h"
 #include "cpu/kernels.h"
-#include "cpu/simd.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
-// Works out the sources of some canvas rows once, for many image planes.
+// Works out the sources of a tile of the canvas once, for many image planes. Tiles keep a slanted walk in cache.
 class SourceTable {
  public:
-  static constexpr int kPixels = 8192, kPlanes = 16;
+  static constexpr int kPlanes = 16;
 
   explicit SourceTable(const Rotation& job)
-      : job_(job), rows_(std::max(1, kPixels / job.canvas.cols)), bands_(ceil_div(job.canvas.rows, rows_)) {}
+      : job_(job),
+        tile_cols_(job.canvas.cols <= kWidestWhole ? job.canvas.cols : kTileCols),
+        rows_(std::min(kPixels / tile_cols_, kMostRows)),
+        bands_(ceil_div(job.canvas.rows, rows_)) {}
 
   // A piece is a band of rows in one view.
   int64_t pieces() const { return static_cast<int64_t>(job_.views.size()) * bands_; }
   int64_t planes() const { return job_.batch * job_.canvas.channels; }
-  double pixels() const {
-    return static_cast<double>(planes()) * job_.views.size() * job_.canvas.rows * job_.canvas.cols;
-  }
+  double cost() const { return 2.0 * (planes() + 2) * job_.views.size() * job_.canvas.rows * job_.canvas.cols; }
 
-  // Calls visit(offset in the images, offset in the views, columns that read the image, their sources) for each row
-  // of the piece in each of the planes [first, last).
+  // Calls visit(offset in the images, offset in the views, width, columns that read the image, their sources) for each
+  // row of each tile of the piece, in each of the planes [first, last).
   template <class Visit>
-  void for_each_row(int64_t piece, int64_t first, int64_t last, Visit visit) {
+  void for_each_row(int64_t piece, int64_t first, int64_t last, Visit visit) const {
     const Canvas canvas = job_.canvas;
     const int64_t v = piece / bands_, views = static_cast<int64_t>(job_.views.size());
     const View view = job_.views[v];
     const int top = static_cast<int>(piece % bands_) * rows_, rows = std::min(rows_, canvas.rows - top);
-    sources_.resize(static_cast<size_t>(rows) * canvas.cols);
-    spans_.resize(rows);
-    for (int y = 0; y < rows; ++y) {
-      const Span covered = canvas.edge ? Span{0, canvas.cols} : canvas.covered(view, top + y);
-      const Span cols = spans_[y] = covered.empty() ? Span{} : covered;
-      int* sources = &sources_[y * canvas.cols];
-      for (int x = cols.begin; x < cols.end; ++x)
-        sources[x] = canvas.edge ? canvas.source(view, top + y, x)
-                                 : view.row.at(top + y, x) * canvas.image_cols + view.col.at(top + y, x);
-    }
-    for (int64_t plane = first; plane < std::min(last, planes()); ++plane) {
-      const int64_t turned = (plane / canvas.channels * views + v) * canvas.channels + plane % canvas.channels;
-      for (int y = 0; y < rows; ++y)
-        visit(plane * canvas.plane(), (turned * canvas.rows + top + y) * canvas.cols, spans_[y],
-              &sources_[y * canvas.cols]);
+    Span covered[kMostRows], spans[kMostRows];
+    int sources[kPixels + kRun];
+    for (int y = 0; y < rows; ++y) covered[y] = canvas.edge ? Span{0, canvas.cols} : canvas.covered(view, top + y);
+    for (int left = 0; left < canvas.cols; left += tile_cols_) {
+      const int width = std::min(tile_cols_, canvas.cols - left);
+      for (int y = 0; y < rows; ++y) {
+        const Span cols = covered[y].shifted(-left).clipped({0, width});
+        spans[y] = cols.empty() ? Span{} : cols;
+        list_sources(view, top + y, spans[y].shifted(left), sources + y * width + spans[y].begin);
+      }
+      for (int64_t plane = first; plane < std::min(last, planes()); ++plane) {
+        const int64_t turned = (plane / canvas.channels * views + v) * canvas.channels + plane % canvas.channels;
+        for (int y = 0; y < rows; ++y)
+          visit(plane * canvas.plane(), (turned * canvas.rows + top + y) * canvas.cols + left, width, spans[y],
+                sources + y * width);
+      }
     }
   }
 
  private:
+  static constexpr int kPixels = 8192, kMostRows = 128, kTileCols = 128, kWidestWhole = 512;
+  static constexpr int kRun = 16;  // of sources that are worked out at once, the excess to be overwritten
+
+  void list_sources(const View& view, int row, Span cols, int* __restrict sources) const {
+    const int image_rows = job_.canvas.image_rows, image_cols = job_.canvas.image_cols;
+    const uint64_t down = view.row.per_col, right = view.col.per_col;
+    uint64_t i = view.row.fixed(row, cols.begin), j = view.col.fixed(row, cols.begin);
+    for (int x = 0, count = ceil_div(cols.size(), kRun) * kRun; x < count; ++x, i += down, j += right)
+      sources[x] =
+          std::clamp(whole_part(i), 0, image_rows - 1) * image_cols + std::clamp(whole_part(j), 0, image_cols - 1);
+  }
+
   const Rotation& job_;
-  int rows_, bands_;
-  std::vector<int> sources_;
-  std::vector<Span> spans_;
+  int tile_cols_, rows_, bands_;
 };
 
 inline void rotate(const Rotation& job, const Threads& threads) {
-  const SourceTable shape(job);
-  const int64_t blocks = ceil_div<int64_t>(shape.planes(), SourceTable::kPlanes);
-  threads.worth(shape.pixels()).run(blocks * shape.pieces(), [&](Queue& queue) {
-    SourceTable table(job);
-    for (int64_t task; queue.next(task);) {
-      const int64_t first = task / table.pieces() * SourceTable::kPlanes;
-      const auto copy = [&](int64_t image, int64_t turned, Span cols, const int* sources) {
-        const Real* from = static_cast<const Real*>(job.images) + image;
-        Real* to = static_cast<Real*>(job.turned) + turned;
-        if (cols.size() < job.canvas.cols) std::fill_n(to, job.canvas.cols, static_cast<Real>(job.canvas.fill));
-        _Pragma("GCC unroll 8") for (int x = cols.begin; x < cols.end; ++x) to[x] = from[sources[x]];
-      };
-      table.for_each_row(task % table.pieces(), first, first + SourceTable::kPlanes, copy);
-    }
+  const SourceTable table(job);
+  const int64_t blocks = ceil_div<int64_t>(table.planes(), SourceTable::kPlanes);
+  threads.worth(table.cost()).for_each(blocks * table.pieces(), [&](int64_t task) {
+    const int64_t first = task / table.pieces() * SourceTable::kPlanes;
+    const auto copy = [&](int64_t image, int64_t turned, int width, Span cols, const int* sources) {
+      const Real* from = static_cast<const Real*>(job.images) + image;
+      Real* to = static_cast<Real*>(job.turned) + turned;
+      if (cols.size() < width) std::fill_n(to, width, static_cast<Real>(job.canvas.fill));
+      _Pragma("GCC unroll 8") for (int x = cols.begin; x < cols.end; ++x) to[x] = from[sources[x]];
+    };
+    table.for_each_row(task % table.pieces(), first, first + SourceTable::kPlanes, copy);
   });
 }
 
 // Each plane is summed by one thread, in a fixed order.
 inline void rotate_backward(const Rotation& job, const Threads& threads) {
-  const SourceTable shape(job);
-  const int64_t block = std::clamp<int64_t>(shape.planes() / threads.count, 1, SourceTable::kPlanes);
-  threads.worth(shape.pixels()).for_each(ceil_div(shape.planes(), block), [&](int64_t task) {
-    SourceTable table(job);
+  const SourceTable table(job);
+  const int64_t block = std::clamp<int64_t>(table.planes() / threads.count, 1, SourceTable::kPlanes);
+  threads.worth(table.cost()).for_each(ceil_div(table.planes(), block), [&](int64_t task) {
     Real* images = static_cast<Real*>(job.images);
     const int64_t first = task * block, last = std::min(first + block, table.planes());
     std::fill(images + first * job.canvas.plane(), images + last * job.canvas.plane(), Real{0});
     for (int64_t piece = 0; piece < table.pieces(); ++piece)
-      table.for_each_row(piece, first, last, [&](int64_t image, int64_t turned, Span cols, const int* sources) {
+      table.for_each_row(piece, first, last, [&](int64_t image, int64_t turned, int, Span cols, const int* sources) {
         const Real* from = static_cast<const Real*>(job.turned) + turned;
         for (int x = cols.begin; x < cols.end; ++x) images[image + sources[x]] += from[x];
       });

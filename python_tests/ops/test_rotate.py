@@ -90,8 +90,9 @@ def test_half_precision_reads_the_same_pixels(device, dtype):
 
 
 @pytest.mark.parametrize("fill", [2.0, "edge"])
-def test_many_planes_and_their_gradient(device, fill):
-    images = torch.randn(7, 3, 70, 90, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+@pytest.mark.parametrize("shape", [(7, 3, 70, 90), (1, 2, 150, 530)], ids=["many planes", "tiles"])
+def test_large_views_and_their_gradient(device, shape, fill):
+    images = torch.randn(*shape, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
     got, expected = rs.rotate(images, 3, fill=fill), reference.rotate(images, 3, fill=fill)
     assert torch.equal(got, expected)
     grad = expected.detach().mul(8).round()
