@@ -6,6 +6,7 @@
 
 #include "core/plan.h"
 #include "cpu/kernels.h"
+#include "cpu/overrides.h"
 
 namespace py = pybind11;
 
@@ -73,7 +74,14 @@ void bind_cpu(py::module_& module) {
       .value("cheapest", Layout::kCheapest)
       .value("many_lanes", Layout::kManyLanes)
       .value("one_lane", Layout::kOneLane);
-  module.def("set_cpu_layout", &set_cpu_layout);
+  py::enum_<Windowing>(module, "Windowing")
+      .value("cheapest", Windowing::kCheapest)
+      .value("fields", Windowing::kFields)
+      .value("dense_boxes", Windowing::kDenseBoxes)
+      .value("sparse_boxes", Windowing::kSparseBoxes)
+      .value("sparse_bands", Windowing::kSparseBands);
+  module.def("override_cpu",
+             [](Layout layout, Windowing windowing, bool winograd) { cpu_overrides = {layout, windowing, winograd}; });
 }
 
 }  // namespace

@@ -46,7 +46,6 @@ const std::vector<Target>& targets() {
 }
 
 std::atomic<size_t> chosen{0};
-std::atomic<Layout> chosen_layout{Layout::kCheapest};
 
 }  // namespace
 
@@ -66,9 +65,6 @@ void set_cpu_target(const std::string& name) {
   }
   throw std::invalid_argument("the CPU target must be one that this machine runs (" + known + "), got '" + name + "'");
 }
-
-Layout cpu_layout() { return chosen_layout; }
-void set_cpu_layout(Layout layout) { chosen_layout = layout; }
 
 const Kernels& cpu_kernels(bool doubles) {
   const Target& target = targets()[chosen];

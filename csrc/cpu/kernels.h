@@ -32,9 +32,4 @@ std::string cpu_target();
 void set_cpu_target(const std::string& name);
 const Kernels& cpu_kernels(bool doubles);
 
-// Tests force each layout of simd.h.
-enum class Layout { kCheapest, kManyLanes, kOneLane };
-Layout cpu_layout();
-void set_cpu_layout(Layout layout);
-
 }  // namespace rotsym

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/cost.h"
+#include "cpu/overrides.h"
 #include "cpu/threads.h"
 
 namespace rotsym::ROTSYM_TARGET {
@@ -45,7 +46,7 @@ std::vector<char> winograd_layers(const Plan& plan, const Arguments& arguments, 
   std::vector<char> chosen(plan.depth() + 1);
   double saving = 0;
   bundles.for_each_layer(plan, [&](int l, const LayerCost& cost) {
-    const double saved = cost.winograd_saving(bundles.count);
+    const double saved = cpu_overrides.winograd ? INFINITY : cost.winograd_saving(bundles.count);
     chosen[l] = saved > 0 && allowed(l);
     saving += chosen[l] ? saved * bundles.count * plan.groups : 0;
   });

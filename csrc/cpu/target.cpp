@@ -40,7 +40,8 @@ bool backward_within(double cost, const Plan&, const Arguments&, const std::vect
 namespace rotsym::ROTSYM_TARGET {
 
 static double cost_to_beat(double own) {
-  return cpu_layout() == Layout::kCheapest ? own : cpu_layout() == Layout::kOneLane ? INFINITY : 0;
+  const Layout layout = cpu_overrides.layout;
+  return layout == Layout::kCheapest ? own : layout == Layout::kOneLane ? INFINITY : 0;
 }
 
 static int64_t forward(const Plan& plan, const Arguments& arguments, const Threads& threads) {

@@ -8,6 +8,7 @@
 
 #include "cpu/bundle.h"
 #include "cpu/cost.h"
+#include "cpu/overrides.h"
 #include "cpu/winners.h"
 
 namespace rotsym::ROTSYM_TARGET {
@@ -24,10 +25,16 @@ class Windows {
  public:
   // No choice here depends on the threads.
   Windows(const Plan& plan, const std::vector<Winner>& winners) : plan_(plan), winners_(winners) {
-    Split fields = unlisted_fields();
-    const bool tried = fields.cost > kLeastCostPerWinner * static_cast<double>(winners.size());
-    if (tried) best_ = cheapest_boxes(fields.cost);
-    if (!tried || fields.cost <= cost()) best_ = std::move(fields), list_fields();
+    const Windowing forced = winners.empty() ? Windowing::kFields : cpu_overrides.windowing;
+    if (forced > Windowing::kFields) {
+      best_ = boxes(forced == Windowing::kSparseBands ? kMostBands : 1);
+      best_.sparse = forced != Windowing::kDenseBoxes;
+      return;
+    }
+    best_ = unlisted_fields();
+    if (forced == Windowing::kCheapest && cost() > kLeastCostPerWinner * static_cast<double>(winners.size()))
+      if (Split boxed = cheapest_boxes(); boxed.cost < cost()) best_ = std::move(boxed);
+    if (typical().scattered) list_fields();
   }
 
   int64_t bundles() const { return best_.bundles(); }
@@ -125,9 +132,9 @@ class Windows {
   }
 
   // Bands of rows share a few views out among threads.
-  Split cheapest_boxes(double rival) const {
+  Split cheapest_boxes() const {
     Split best = boxes(1);
-    for (int bands = 2; bands <= kMostBands && best.bundles() < kEnoughBundles && best.cost < 2 * rival; bands *= 2)
+    for (int bands = 2; bands <= kMostBands && best.bundles() < kEnoughBundles && best.cost < 2 * cost(); bands *= 2)
       if (Split banded = boxes(bands); banded.cost < best.cost) best = std::move(banded);
     return best;
   }

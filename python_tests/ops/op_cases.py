@@ -122,23 +122,27 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+CPU_BACK_ENDS = [f"{target}-{layout}" for target in _native.cpu_targets() for layout in ("many_lanes", "one_lane")]
 BACK_ENDS = [
-    *(f"{target}-{layout}" for target in _native.cpu_targets() for layout in ("many_lanes", "one_lane")),
+    *CPU_BACK_ENDS,
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
 ]
 
 
+WINDOWINGS = list(_native.Windowing.__members__)
+
+
 @contextmanager
-def running_on(back_end):
+def running_on(back_end, windowing="cheapest", winograd=False):
     """The device for one of BACK_ENDS, with that instruction set and layout forced."""
     before = _native.cpu_target()
     if back_end != "cuda":
         target, layout = back_end.split("-")
         _native.set_cpu_target(target)
-        _native.set_cpu_layout(getattr(_native.Layout, layout))
+        _native.override_cpu(getattr(_native.Layout, layout), getattr(_native.Windowing, windowing), winograd)
     try:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             yield torch.device("cuda" if back_end == "cuda" else "cpu")
     finally:
         _native.set_cpu_target(before)
-        _native.set_cpu_layout(_native.Layout.cheapest)
+        _native.override_cpu(_native.Layout.cheapest, _native.Windowing.cheapest, False)

@@ -1,11 +1,21 @@
 """The kernels against the reference, on every instruction set that this machine runs."""
 
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from op_cases import BACK_ENDS, Case, assert_matches_reference, random_case, running_on, threads
+from op_cases import (
+    BACK_ENDS,
+    CPU_BACK_ENDS,
+    WINDOWINGS,
+    Case,
+    assert_matches_reference,
+    random_case,
+    running_on,
+    threads,
+)
 from torch.testing import assert_close
 
 import rotsym_ext as rs
@@ -45,6 +55,38 @@ def test_random_configurations(back_end, dtype, examples):
     for seed in examples(40):
         case = random_case(2 * seed + (dtype is torch.float64))
         assert_matches_reference(case, case.inputs(dtype, back_end))
+
+
+@pytest.mark.parametrize("windowing", WINDOWINGS)
+@pytest.mark.parametrize("cpu", CPU_BACK_ENDS)
+def test_every_method_on_random_configurations(cpu, windowing, examples):
+    for seed in examples(12):
+        case = random_case(zlib.crc32(f"{cpu} {windowing} {seed}".encode()))
+        with running_on(cpu, windowing, winograd=seed % 3 > 0):
+            assert_matches_reference(case, case.inputs(torch.float64 if seed % 4 == 3 else torch.float32))
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("size", range(1, 15))
+@pytest.mark.parametrize("cpu", CPU_BACK_ENDS[:2])
+def test_winograd_at_every_kernel_size_and_stride(cpu, size, stride):
+    case = Case((2, 2, 21, 21), (19, 3), (size, size), 3, {"angles": 3, "strides": (stride, 1)})
+    images, *parameters = case.inputs()
+    flat = [torch.full_like(images, 0.7), *parameters]
+    with running_on(cpu, "dense_boxes", winograd=True):
+        assert_matches_reference(case, [images, *parameters])
+        assert torch.equal(case.fused(*flat).indices, case.plain(*[x.double() for x in flat]).indices)
+
+
+@pytest.mark.parametrize("windowing", ["dense_boxes", "sparse_boxes"])
+@pytest.mark.parametrize("cpu", CPU_BACK_ENDS[:2])
+@pytest.mark.parametrize("strides", [(1, 1, 1), (2, 1, 2), (1, 4, 1)])
+def test_gradients_roll_down_a_tall_view(cpu, windowing, strides):
+    options = {"angles": [0.0, 180.0], "expand": False, "strides": strides, "per_view": True}
+    case = Case((3, 2, 130, 24), (5, 4, 6), (4, 3, 5), 150, options)
+    for winograd in (False, True):
+        with running_on(cpu, windowing, winograd):
+            assert_matches_reference(case, case.inputs(torch.float64))
 
 
 def test_the_first_of_tied_scores_wins(back_end, examples):
