@@ -158,11 +158,11 @@ def calls() -> dict[str, Call]:
     for count, side in ((1000, 64), (10_000, 64), (1000, 640)):
         for method in ("fit", "predict"):
             rows[f"estimator.{method} | {count:,} × {side} px"] = Call(partial(estimator, "cnn", method, count, side))
-    for count, side in ((1000, 64), (10_000, 64), (100, 640)):
+    for count, side in ((1000, 64), (10_000, 64), (100, 200)):
         for method in ("fit", "predict"):
             prepare = partial(estimator, "scattering", method, count, side)
             rows[f"ScatteringClassifier.{method} | {count:,} × {side} px"] = Call(prepare)
-    for kind, count in (("tiles", 1000), ("tiles", 10_000), ("photos", 20), ("micrographs", 100)):
+    for kind, count in (("tiles", 1000), ("tiles", 10_000), ("photos", 100), ("micrographs", 100)):
         rows[f"load_labelled | {count:,} {kind}"] = Call(partial(load, kind, count), ("Pillow",))
     return dict(sorted(rows.items(), key=lambda row: row[0].split(" | ")[0]))
 
@@ -180,7 +180,7 @@ def commands() -> dict[str, Callable[[], str]]:
         options = f"--resolution {side} --samples {count} --models f4 --runs 1 --epochs 8 --test-images 1000"
         return f"reproduce squares {options} -o {tempfile.mkdtemp(dir='.')}"
 
-    many = (("tiles", 1000), ("tiles", 10_000), ("photos", 20), ("micrographs", 100))
+    many = (("tiles", 1000), ("tiles", 10_000), ("photos", 100), ("micrographs", 100))
     rows = {f"{command} | ": partial(str, command) for command in ("--help", "info", "demo")}
     rows |= {f"train | {count:,} {kind}": partial(train, kind, count) for kind, count in many}
     for command, inputs in {

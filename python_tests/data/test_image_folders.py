@@ -97,11 +97,15 @@ def test_an_npz_that_cannot_be_used_names_the_cause(arrays, message, tmp_path):
         load_labelled(tmp_path / "a.npz")
 
 
-def test_files_are_read_in_order_and_only_a_little_ahead():
-    assert list(map_files(str, range(500))) == list(map(str, range(500)))
-    paths = iter(range(500))
-    results = map_files(str, paths)
-    assert next(results) == "0" and next(paths) < 100
+@pytest.mark.parametrize("size", [10, 10**6])
+def test_files_are_read_in_order_and_only_a_little_ahead(size, tmp_path):
+    paths, begun = [tmp_path / str(index) for index in range(500)], []
+    paths[0].write_bytes(bytes(size))
+    assert list(map_files(str, paths)) == list(map(str, paths))
+    results = map_files(begun.append, paths)
+    next(results)
+    results.close()
+    assert len(begun) < 100
 
 
 def test_full_size_images_are_not_kept(tmp_path):

@@ -25,7 +25,7 @@ _UNDER_TRANSPARENCY = 0.5
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_BIT_DEPTH = 24  # offset in the file
 _ORIENTATION_TAG = 274
-_STRIP_PIXELS = 2**17
+_STRIP_PIXELS = 2**18
 # EXIF orientation -> (mirror left to right first, counter-clockwise quarter turns)
 _UPRIGHT = {2: (True, 0), 3: (False, 2), 4: (True, 2), 5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
 

@@ -1,7 +1,7 @@
 """Turn pictures of mixed sizes and encodings into one array, the same way in training and in use."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 from ..files import StrPath
 from .images import MAX_CHANNELS, Picture, read_image
@@ -18,6 +19,7 @@ MIN_SIDE = 8
 MAX_SIDE = 512
 _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 _MAX_READERS = 8
+_THREADED_BYTES = 2**15  # on smaller files, threads spend more on passing the GIL than they gain
 _READ_AHEAD = 8  # files for each reader
 
 Result = TypeVar("Result")
@@ -47,11 +49,15 @@ class Fitted:
         return cls.of(read_image(path), str(path), side)
 
 
-def map_files(read: Callable[[Path], Result], paths: Iterable[Path]) -> Iterator[Result]:
+def map_files(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterator[Result]:
     """`map` on a few threads, since decoders release the GIL. It reads only a little ahead, so a failure stops it."""
     readers = min(torch.get_num_threads(), _MAX_READERS)
+    if not (len(paths) > 1 and paths[0].is_file() and paths[0].stat().st_size >= _THREADED_BYTES):
+        yield from map(read, paths)
+        return
     started: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(readers) as pool:
+    # The threads of NumPy's BLAS would spin on the cores that the readers need.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(readers) as pool:
         for path in paths:
             started.append(pool.submit(read, path))
             if len(started) > _READ_AHEAD * readers:
@@ -94,7 +100,7 @@ class Preprocessing:
 
     def load(self, paths: Iterable[StrPath]) -> np.ndarray:
         """Read files as float32 (n, channels, side, side)."""
-        images = list(map_files(self.read, map(Path, paths)))
+        images = list(map_files(self.read, list(map(Path, paths))))
         return np.array(images, dtype=np.float32).reshape(-1, self.channels, self.side, self.side)
 
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-_STRIP_VALUES = 2**17  # a strip of an image stays in the cache while it is converted and filtered
+_STRIP_VALUES = 2**19  # a strip of an image stays in the cache while it is converted and filtered
 
 
 def fit_square(pixels: np.ndarray, side: int) -> np.ndarray:
