@@ -191,6 +191,10 @@ def _tiff_samples(tiff: "tifffile.TiffFile") -> np.ndarray:
     last = len(shape) == 3 and (axes[-1] != "X" or (axes[0] == "Q" and shape[2] < min(shape[:2])))
     channels, height, width = (shape[2], *shape[:2]) if last else (len(parts), *shape)[-3:]
     _check_size(channels, height, width)
+    pages = [page for part in parts for page in part.pages if page is not None]
+    ends = [start + size for page in pages for start, size in zip(page.dataoffsets, page.databytecounts, strict=False)]
+    if max(ends, default=0) > tiff.filehandle.size:  # tifffile would put zeros in their place
+        raise OSError("part of the file is missing")
     samples = np.stack([part.asarray(maxworkers=1) for part in parts]) if len(parts) > 1 else first.asarray()
     if last:
         return samples.reshape(shape).transpose(2, 0, 1)
