@@ -77,12 +77,10 @@ class Background {
     with_channels(level.channels, [&](auto channels) {
       for (const Span some :
            {Span{cols.begin, std::min(cols.end, done.begin)}, Span{std::max(cols.begin, done.end), cols.end}})
-        for (int x = some.begin; x < some.end; ++x) {
-          const Real* pixel = values + (first + std::min(x, std::max(middle, x - cut))) * channels;
-          for_each_register(channels, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
-            store(out + (x - cols.begin) * channels + c, operand(pixel + c, 0));
-          });
-        }
+        for_each_register(some.size(), channels, [=](ptrdiff_t i, ptrdiff_t c, auto store) ROTSYM_INLINED {
+          const ptrdiff_t x = some.begin + i, small_col = std::min(x, std::max<ptrdiff_t>(middle, x - cut));
+          store(out + (x - cols.begin) * channels + c, operand(values + (first + small_col) * channels + c, 0));
+        });
     });
   }
 

@@ -6,6 +6,7 @@
 #include "cpu/method.h"
 #include "cpu/packed.h"
 #include "cpu/propagation.h"
+#include "cpu/scatter.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
@@ -37,13 +38,18 @@ class Backward {
     Real* totals = shared.take<Real>(plan_.groups * size + Matrices::kSlack);
     std::fill_n(totals, plan_.groups * size + Matrices::kSlack, Real{0});
     Real* grad_images = static_cast<Real*>(grads_.images);
-    if (grad_images) std::fill_n(grad_images, arguments_.batch * plan_.canvas.channels * plan_.canvas.plane(), Real{0});
+    if (grad_images) clear(grad_images, arguments_.batch * plan_.canvas.channels * plan_.canvas.plane());
+    const Bundles& typical = windows_.typical();
+    const bool interleaves = typical.interleaved && Gather::can_interleave(plan_.canvas);
+    const Size canvas = typical.for_each_layer(plan_, [](int, const LayerCost&) {});
+    const double pixels = interleaves ? 0 : static_cast<double>(windows_.count()) * canvas.rows * canvas.cols;
+    const Images images(plan_, arguments_, 0, pixels, threads_, shared);
 
     threads_.run(windows_.bundles(), [&](Queue& queue) {
       Scratch own;
       Real* sums = own.take<Real>(size + kWidth);
-      Gather gather(plan_, arguments_.inputs.images);
-      if (windows_.typical().interleaved) gather.reserve(own);
+      Gather gather(plan_, images);
+      if (interleaves) gather.reserve(own);
       Bundle bundle;
       std::vector<Seed> seeds;
       for (int64_t index; queue.next(index);) {
@@ -54,9 +60,11 @@ class Backward {
         Scratch scratch;
         Planting planting(plan_, bundle, layers, seeds, windows_.sparse(), scratch);
         const Rows grad = Propagation(plan_, bundle, gather, layers, planting, lowest_, scratch).run();
+        std::optional<Scatter> scatter;
+        if (grad_images) scatter.emplace(plan_, bundle, grad, scratch);
         queue.in_order(index, [&] {
           add_scaled(1, sums, size, totals + group * size);
-          if (grad_images) scatter(plan_, bundle, grad, grad_images);
+          if (scatter) scatter->add_to(grad_images);
         });
       }
     });
@@ -68,6 +76,13 @@ class Backward {
   }
 
  private:
+  void clear(Real* values, int64_t size) const {
+    constexpr int64_t kPiece = 1 << 18;
+    threads_.for_each(ceil_div(size, kPiece), [&](int64_t i) {
+      std::fill(values + i * kPiece, values + std::min(size, (i + 1) * kPiece), Real{0});
+    });
+  }
+
   // The first stage whose gradient is needed; frozen layers before it cost nothing.
   int lowest_stage() const {
     if (grads_.images) return 0;

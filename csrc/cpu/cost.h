@@ -61,6 +61,23 @@ class LayerCost {
   double direct_, winograd_, packing_;
 };
 
+// Reading one pixel of an image into one lane.
+struct ReadCost {
+  double planar, channels_last, copying;  // the last is for making that pixel channels last
+
+  explicit ReadCost(const Canvas& canvas) {
+    constexpr int64_t kCachedValues = 1 << 16;  // in an image, past which the lanes' walks miss the cache
+    const bool missing = kLanes > 1 && canvas.plane() * canvas.channels > kCachedValues;
+    const int registers = ceil_div(canvas.channels, kWidth);
+    planar = (missing ? 5.0 : 3.0) * canvas.channels;
+    channels_last = by_layout(6, 4) * registers, copying = 20.0 * registers;
+  }
+
+  // Where each pixel is read so many times.
+  bool copy_pays(double reads) const { return reads * (planar - channels_last) > copying; }
+  double least(double reads) const { return copy_pays(reads) ? channels_last + copying / reads : planar; }
+};
+
 // Roughly what is left of a view once its corners are skipped: the image, widened by a receptive field.
 inline double computed_share(const Plan& plan) {
   const Canvas& canvas = plan.canvas;
@@ -94,10 +111,12 @@ struct Bundles {
   // With `share` of its pixels computed, and the rest copied from the background.
   double cost_of_one(const Plan& plan, double share = 1) const {
     constexpr double kPerBundle = by_layout(12000, 5000), kPerScore = by_layout(9, 15), kScoresPerRow = 6;
-    const double per_pixel = by_layout(10, 5), per_channel = interleaved ? 4 : by_layout(3 * kWidth, 5);
+    const double reads = pass == Pass::kForward ? plan.view_count() * plan.groups : 1;
+    const double per_pixel =
+        by_layout(10, 5) + (interleaved ? 4 * plan.canvas.channels : kLanes * ReadCost(plan.canvas).least(reads));
     double layers = 0;
     const Size canvas = for_each_layer(plan, [&](int, const LayerCost& layer) { layers += layer.least(count); });
-    const double gather = (per_pixel + per_channel * plan.canvas.channels) * canvas.rows * canvas.cols;
+    const double gather = per_pixel * canvas.rows * canvas.cols;
     if (pass == Pass::kBackward) return kPerBundle + layers + gather / 3;
     const double readout = block.rows * product_cost(1, plan.layers.back().outputs, plan.heads, block.cols);
     const double leaders = kPerScore * block.rows * (block.cols + kScoresPerRow) * registers_of(plan.heads);

@@ -18,6 +18,8 @@ class Forward {
         arguments_(arguments),
         schedule_(schedule),
         threads_(threads.worth(schedule.cost())),
+        interleaves_(arguments.batch >= kLanes && Gather::can_interleave(plan.canvas)),
+        images_(prepare_images()),
         chosen_(winograd_layers(plan, arguments, threads_, schedule.typical(), [](int) { return true; })),
         packed_(plan, arguments.inputs, threads_, [&](int l) { return Forms::Wanted{true, chosen_[l] != 0, false}; }) {}
 
@@ -46,6 +48,13 @@ class Forward {
   }
 
  private:
+  Images prepare_images() {
+    const int64_t first = interleaves_ ? arguments_.batch / kLanes * kLanes : 0;
+    const double views = static_cast<double>(arguments_.batch - first) * plan_.view_count() * plan_.groups;
+    return {plan_,    arguments_, first, views * computed_share(plan_) * plan_.canvas.rows * plan_.canvas.cols,
+            threads_, scratch_};
+  }
+
   bool background_pays() const {
     const Canvas& canvas = plan_.canvas;
     const Size small = Background::Shape(plan_).canvas;
@@ -61,7 +70,7 @@ class Forward {
     bundle.add({});
     bundle.place(small, {small.scored_rows(), small.scored_cols()});
     Scratch scratch;
-    Gather gather(small, arguments_.inputs.images);
+    Gather gather(small, images_);
     gather.select(bundle);
     const std::vector<Kept> all(bundle.stages.size(), {INT32_MAX, 0});
     Scan scan(small, bundle, gather, {packed_[group], false}, all.data(), scratch);
@@ -85,9 +94,9 @@ class Forward {
     for (int64_t first = 0; first < schedule_.tasks(); first += wave) {
       const int64_t count = std::min(wave, schedule_.tasks() - first);
       threads_.run(count, [&](Queue& queue) {
-        Scratch images;
-        Gather gather(plan_, arguments_.inputs.images);
-        if (arguments_.batch >= kLanes) gather.reserve(images);
+        Scratch interleaved;
+        Gather gather(plan_, images_);
+        if (interleaves_) gather.reserve(interleaved);
         Bundle bundle;
         for (int64_t i; queue.next(i);) {
           const Schedule::Task task = schedule_.task(first + i, bundle);
@@ -147,7 +156,7 @@ class Forward {
       }
       bundle.place(plan_, {{0, 1}, {0, 1}});
       Scratch scratch;
-      Gather gather(plan_, arguments_.inputs.images);
+      Gather gather(plan_, images_);
       gather.select(bundle);
       Scan scan(plan_, bundle, gather, {packed_[group_of(close[starts[i] / 2])], false}, nullptr, scratch);
       const Vec* heads = scan.scores(bundle.stages.back().valid.rows.begin);
@@ -162,6 +171,9 @@ class Forward {
   const Arguments& arguments_;
   const Schedule& schedule_;
   const Threads threads_;
+  Scratch scratch_;
+  const bool interleaves_;  // the whole blocks of kLanes images
+  const Images images_;
   const std::vector<char> chosen_;  // the layers that run by Winograd's method
   const Packed packed_;
   std::vector<Background> backgrounds_;  // per group, or none

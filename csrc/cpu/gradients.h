@@ -54,7 +54,7 @@ class BiasGradient {
     const Vec* const values = map.at(y, cols.begin);
     Vec* const grads = grad.at(y, cols.begin);
     // 1. As one run, whatever the channels.
-    for_each_register(end, [&](ptrdiff_t i, auto store) ROTSYM_INLINED {
+    for_each_register(1, end, [=](ptrdiff_t, ptrdiff_t i, auto store) ROTSYM_INLINED {
       store(grads + i, load(values + i) <= 0 ? Register{} : load(grads + i));
     });
     // 2. The sums.

@@ -19,9 +19,9 @@ auto pitched(T* first, ptrdiff_t pitch) {
   return [=](ptrdiff_t row) { return first + row * pitch; };
 }
 
-// to(col)[row] = from(row)[col], a square of registers at a time. Rows that are shorter than a register are read, and
-// rewritten unchanged, up to a whole one.
-template <class From, class To>
+// to(col)[row] = from(row)[col], a square of registers at a time. Rows that are shorter than a register are read up to
+// a whole one, and written so too, in rising order, unless `Exact`.
+template <bool Exact = false, class From, class To>
 void transpose(ptrdiff_t rows, ptrdiff_t cols, From from, To to) {
   // The last square overlaps the one before it.
   const auto start = [](ptrdiff_t next, ptrdiff_t size) {
@@ -36,7 +36,7 @@ void transpose(ptrdiff_t rows, ptrdiff_t cols, From from, To to) {
       transpose(square);
       ROTSYM_UNROLL for (int i = 0; i < kWidth; ++i) if (i < cols) {
         Real* out = to(col + i) + row;
-        rows >= kWidth ? Whole()(out, square[i]) : store_short(out, square[i]);
+        rows >= kWidth || !Exact ? Whole()(out, square[i]) : store_short(out, square[i]);
       }
     }
 }

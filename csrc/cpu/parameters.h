@@ -52,7 +52,7 @@ struct Parameters {
     } else if (ToTensor) {
       transpose(size, layer.outputs, in_taps, in_tensor);
     } else {
-      transpose(layer.outputs, size, in_tensor, in_taps);
+      transpose<true>(layer.outputs, size, in_tensor, in_taps);
     }
   }
 };

@@ -39,7 +39,7 @@ struct Rows {
         channels(channels),
         kept(std::min(most, rows.size())),
         pitch((static_cast<ptrdiff_t>(cols.size()) * channels) | 1),
-        data(scratch.take<Vec>(pitch * kept + kPerRegister - 1)) {}
+        data(scratch.take<Vec>(pitch * kept + kPerRegister)) {}
 
   Vec* at(int y, int x) const {
     return data + static_cast<unsigned>(y - rows.begin) % kept * pitch +

@@ -85,12 +85,15 @@ struct FirstLanes {
 #endif
 };
 
-// Calls body(channel, store) for each register of a pixel's channels. With one lane the last may be partly filled.
+// Calls body(pixel, channel, store) for each register of some pixels. With one lane the last may be partly filled.
 template <class Body>
-ROTSYM_INLINE void for_each_register(ptrdiff_t channels, Body body) {
-  ptrdiff_t c = 0;
-  for (; c + kPerRegister <= channels; c += kPerRegister) body(c, Whole());
-  if (kPerRegister > 1 && c < channels) body(c, FirstLanes(static_cast<int>(channels - c)));
+ROTSYM_INLINE void for_each_register(ptrdiff_t pixels, ptrdiff_t channels, Body body) {
+  const ptrdiff_t whole = channels / kPerRegister * kPerRegister;
+  for (ptrdiff_t pixel = 0; whole && pixel < pixels; ++pixel)
+    for (ptrdiff_t c = 0; c < whole; c += kPerRegister) body(pixel, c, Whole());
+  if (whole == channels) return;
+  const FirstLanes store(static_cast<int>(channels - whole));
+  for (ptrdiff_t pixel = 0; pixel < pixels; ++pixel) body(pixel, whole, store);
 }
 
 // Keeps compilers from loading a vector again for each use.

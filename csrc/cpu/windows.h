@@ -37,6 +37,7 @@ class Windows {
     if (typical().scattered) list_fields();
   }
 
+  int64_t count() const { return static_cast<int64_t>(best_.windows.size()); }
   int64_t bundles() const { return best_.bundles(); }
   double cost() const { return best_.cost; }
   const Bundles& typical() const { return best_.typical; }

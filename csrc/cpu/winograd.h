@@ -110,23 +110,25 @@ class WinogradConvolution {
   // The room that row() needs for its products.
   ptrdiff_t product_size() const { return kPoints * product_pitch() + kPerRegister; }
 
-  // Transforms what the output `tiles` need of an input row; `pixels` is the first tile's first.
-  void transform(const Vec* pixels, Span tiles, const Rows& spectra, int y) const {
-    const ptrdiff_t channels = shape.channels, pitch = spectra.pitch / kPoints;
-    Vec* out = spectra.at(y, tiles.begin);
-    for (int t = tiles.size() + shape.chunks - 1; t > 0; --t, pixels += shape.tile * channels, out += channels)
-      for_each_register(channels, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
-        Register d[kPoints];
-        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] = load(pixels + c + i * channels);
-        store(out + c, d[6] - d[0] + Real{5.25} * (d[2] - d[4]));
-        store(out + c + 7 * pitch, d[7] - d[1] + Real{5.25} * (d[3] - d[5]));
-        ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
-          const auto [at, middle, low] = kPairs[i];
-          const Register even = d[6] + low * d[2] - middle * d[4], odd = d[5] + low * d[1] - middle * d[3];
-          store(out + c + (2 * i + 1) * pitch, even + at * odd);
-          store(out + c + (2 * i + 2) * pitch, even - at * odd);
-        }
-      });
+  // Transforms what the output `tiles` need of an input row; `first` is the first tile's first pixel.
+  void transform(const Vec* first, Span tiles, const Rows& spectra, int y) const {
+    const ptrdiff_t channels = shape.channels, step = shape.tile * channels, pitch = spectra.pitch / kPoints;
+    Vec* const spectrum = spectra.at(y, tiles.begin);
+    for_each_register(
+        tiles.size() + shape.chunks - 1, channels, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
+          const Vec* const pixels = first + t * step + c;
+          Vec* const out = spectrum + t * channels + c;
+          Register d[kPoints];
+          ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] = load(pixels + i * channels);
+          store(out, d[6] - d[0] + Real{5.25} * (d[2] - d[4]));
+          store(out + 7 * pitch, d[7] - d[1] + Real{5.25} * (d[3] - d[5]));
+          ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
+            const auto [at, middle, low] = kPairs[i];
+            const Register even = d[6] + low * d[2] - middle * d[4], odd = d[5] + low * d[1] - middle * d[3];
+            store(out + (2 * i + 1) * pitch, even + at * odd);
+            store(out + (2 * i + 2) * pitch, even - at * odd);
+          }
+        });
   }
 
   // Writes whole `tiles` of output row y.
@@ -159,24 +161,25 @@ class WinogradConvolution {
   ptrdiff_t product_pitch() const { return (run_ * layer_.outputs) | 1; }
 
   template <int Tile>
-  void finish(const Vec* products, int tiles, Vec* out) const {
+  void finish(const Vec* first, int tiles, Vec* pixels) const {
     const ptrdiff_t outputs = layer_.outputs, pitch = product_pitch();
     const Real* const bias = bias_.data();
-    for (; tiles > 0; --tiles, products += outputs, out += Tile * outputs)
-      for_each_register(outputs, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
-        Register m[kPoints];
-        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) m[i] = load(products + c + i * pitch);
-        m[1] += operand(bias + c, 0);  // every output takes point 1 with a factor of 1
-        const Register ones[2] = {m[1] + m[2], m[1] - m[2]}, twos[2] = {m[3] + m[4], m[3] - m[4]};
-        const Register halves[2] = {m[5] + m[6], m[5] - m[6]};
-        ROTSYM_UNROLL for (int i = 0; i < Tile; ++i) {
-          const Real power = 1 << i;
-          Register value = ones[i % 2] + power * twos[i % 2] + (1 / power) * halves[i % 2];
-          if (i == 0) value += m[0];
-          if (i == Tile - 1) value += m[7];
-          store(out + c + i * outputs, relu(value));
-        }
-      });
+    for_each_register(tiles, outputs, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
+      const Vec* const products = first + t * outputs + c;
+      Vec* const out = pixels + t * Tile * outputs + c;
+      Register m[kPoints];
+      ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) m[i] = load(products + i * pitch);
+      m[1] += operand(bias + c, 0);  // every output takes point 1 with a factor of 1
+      const Register ones[2] = {m[1] + m[2], m[1] - m[2]}, twos[2] = {m[3] + m[4], m[3] - m[4]};
+      const Register halves[2] = {m[5] + m[6], m[5] - m[6]};
+      ROTSYM_UNROLL for (int i = 0; i < Tile; ++i) {
+        const Real power = 1 << i;
+        Register value = ones[i % 2] + power * twos[i % 2] + (1 / power) * halves[i % 2];
+        if (i == 0) value += m[0];
+        if (i == Tile - 1) value += m[7];
+        store(out + i * outputs, relu(value));
+      }
+    });
   }
 
   Layer layer_;

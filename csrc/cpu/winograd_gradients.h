@@ -33,28 +33,29 @@ class WinogradAdjoint {
   }
 
   // Adds to an input row what `grad` sends it. `spectrum` is room for one transformed row.
-  void add_row(const Rows& grad, int tiles, int y, const Rows& spectrum, Vec* pixels) const {
+  void add_row(const Rows& grad, int tiles, int y, const Rows& spectrum, Vec* first) const {
     if (shape.chunks > 1) spectrum.zero();
     const Finish finish = shape.chunks > 1 ? Finish::kAdd : Finish::kStore;
     for (int point = 0; point < shape.points; ++point)
       if (!points_[point].send_row(grad, columns(point, tiles, grad), y, spectrum, finish)) return;
-    const ptrdiff_t channels = shape.channels, pitch = spectrum.pitch / kPoints;
-    const Vec* in = spectrum.data;
-    for (int t = tiles + shape.chunks - 1; t > 0; --t, pixels += shape.tile * channels, in += channels)
-      for_each_register(channels, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
-        const Register zero = load(in + c), infinity = load(in + c + 7 * pitch);
-        const Register zeros = Real{5.25} * zero, infinities = Real{5.25} * infinity;
-        Register d[kPoints] = {-zero, -infinity, zeros, infinities, -zeros, -infinities, zero, infinity};
-        ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
-          const auto [at, middle, low] = kPairs[i];
-          const Register plus = load(in + c + (2 * i + 1) * pitch), minus = load(in + c + (2 * i + 2) * pitch);
-          const Register even = plus + minus, odd = at * (plus - minus);
-          d[6] += even, d[2] += low * even, d[4] -= middle * even;
-          d[5] += odd, d[1] += low * odd, d[3] -= middle * odd;
-        }
-        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] += load(pixels + c + i * channels);
-        ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) store(pixels + c + i * channels, d[i]);
-      });
+    const ptrdiff_t channels = shape.channels, step = shape.tile * channels, pitch = spectrum.pitch / kPoints;
+    const Vec* const points = spectrum.data;
+    for_each_register(tiles + shape.chunks - 1, channels, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
+      const Vec* const in = points + t * channels + c;
+      Vec* const pixels = first + t * step + c;
+      const Register zero = load(in), infinity = load(in + 7 * pitch);
+      const Register zeros = Real{5.25} * zero, infinities = Real{5.25} * infinity;
+      Register d[kPoints] = {-zero, -infinity, zeros, infinities, -zeros, -infinities, zero, infinity};
+      ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
+        const auto [at, middle, low] = kPairs[i];
+        const Register plus = load(in + (2 * i + 1) * pitch), minus = load(in + (2 * i + 2) * pitch);
+        const Register even = plus + minus, odd = at * (plus - minus);
+        d[6] += even, d[2] += low * even, d[4] -= middle * even;
+        d[5] += odd, d[1] += low * odd, d[3] -= middle * odd;
+      }
+      ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] += load(pixels + i * channels);
+      ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) store(pixels + i * channels, d[i]);
+    });
   }
 
   // From the weights' gradient at the points to that of the taps.
@@ -75,25 +76,26 @@ class WinogradAdjoint {
   }
 
   template <int Tile>
-  void transform(const Vec* pixels, int tiles, const Rows& grad, int y) const {
+  void transform(const Vec* first, int tiles, const Rows& grad, int y) const {
     const ptrdiff_t outputs = layer_.outputs, pitch = grad.pitch / kPoints;
-    Vec* out = grad.at(y, 0);
+    Vec* const spectrum = grad.at(y, 0);
     constexpr int kEven = (Tile - 1) / 2 * 2, kOdd = Tile / 2 * 2 - 1;  // the last of each
-    for (; tiles > 0; --tiles, pixels += Tile * outputs, out += outputs)
-      for_each_register(outputs, [&](ptrdiff_t c, auto store) ROTSYM_INLINED {
-        Register g[Tile];
-        ROTSYM_UNROLL for (int i = 0; i < Tile; ++i) g[i] = load(pixels + c + i * outputs);
-        store(out + c, g[0]);
-        store(out + c + 7 * pitch, g[Tile - 1]);
-        ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
-          const Real at = kPairs[i].at;
-          Register even = g[kEven], odd = g[kOdd];
-          ROTSYM_UNROLL for (int j = kEven - 2; j >= 0; j -= 2) even = at * at * even + g[j];
-          ROTSYM_UNROLL for (int j = kOdd - 2; j >= 0; j -= 2) odd = at * at * odd + g[j];
-          store(out + c + (2 * i + 1) * pitch, even + at * odd);
-          store(out + c + (2 * i + 2) * pitch, even - at * odd);
-        }
-      });
+    for_each_register(tiles, outputs, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
+      const Vec* const pixels = first + t * Tile * outputs + c;
+      Vec* const out = spectrum + t * outputs + c;
+      Register g[Tile];
+      ROTSYM_UNROLL for (int i = 0; i < Tile; ++i) g[i] = load(pixels + i * outputs);
+      store(out, g[0]);
+      store(out + 7 * pitch, g[Tile - 1]);
+      ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
+        const Real at = kPairs[i].at;
+        Register even = g[kEven], odd = g[kOdd];
+        ROTSYM_UNROLL for (int j = kEven - 2; j >= 0; j -= 2) even = at * at * even + g[j];
+        ROTSYM_UNROLL for (int j = kOdd - 2; j >= 0; j -= 2) odd = at * at * odd + g[j];
+        store(out + (2 * i + 1) * pitch, even + at * odd);
+        store(out + (2 * i + 2) * pitch, even - at * odd);
+      }
+    });
   }
 
   Layer layer_;

@@ -68,7 +68,7 @@ def random_case(seed, budget=2e7):
         strides = tuple(rng.choice([1, 1, 1, 1, 1, 2, 2, 3]) for _ in range(depth))
         height = rng.choice([rng.randint(1, 8), rng.randint(9, 40), rng.randint(9, 40), rng.randint(41, 150)])
         width = rng.choice([height, rng.randint(1, 40)])
-        shape = (rng.choice([1, 1, 2, 3, 4, 8, 16, 19]), rng.choice([1, 1, 2, 3]), height, width)
+        shape = (rng.choice([1, 1, 2, 3, 4, 8, 16, 19]), rng.choice([1, 1, 2, 3, 7]), height, width)
         listed = [rng.choice([0, 30, 45, -90, 180, rng.uniform(-400, 400)]) for _ in range(rng.randint(1, 3))]
         views = {
             "angles": rng.choice([1, 2, 3, 4, 8, listed]),

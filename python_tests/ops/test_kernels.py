@@ -32,6 +32,8 @@ LARGE = {
     "strips": Case((16, 1, 9, 130), (40, 4), (3, 3), 1, {"angles": [0.0], "expand": False}),
     "many heads": Case((4, 2, 20, 20), (8, 8, 8), (5, 3, 3), 40, {"angles": 4, "per_view": True}),
     "more heads than pixels": Case((4, 6, 12, 12), (6, 7), (9, 3), 150, {"angles": 4, "per_view": True, "bound": 1}),
+    "many channels, few images": Case((3, 19, 21, 17), (3,), (3,), 9, {"angles": 12, "fill": 2.0, "per_view": True}),
+    "colour": Case((1, 3, 140, 150), (2,), (2,), 1, {"angles": 16, "fill": "edge"}),
     "groups": Case((17, 1, 20, 20), (4, 4), (3, 5), 2, {"angles": 2, "groups": 3}),
 }
 large_cases = pytest.mark.parametrize("case", LARGE.values(), ids=LARGE)
