@@ -61,8 +61,6 @@ class Gather {
   }
 
  private:
-  using Sources = Int[kLanes];  // offsets in an image plane, or -1 for the fill
-
   static constexpr int64_t kInterleavedBytes = 8 << 20;
   static constexpr int kPiecePixels = 64;
   static constexpr int kPieceBytes = 12 << 10;  // of a row, which stays in L1 while each lane in turn writes to it
@@ -93,13 +91,13 @@ class Gather {
     for (int left = cols.size(); left > 0; left -= piece, out += piece * channels) {
       const int count = std::min(left, piece);
       // 1. The sources of every lane at once, without a branch.
-      Sources sources[kPiecePixels];
+      Ints sources[kPiecePixels];  // offsets in an image plane, or -1 for the fill
       for (int x = 0; x < count; ++x) _Pragma("GCC unroll 1") for (int i = 0; i < kLanes; ++i) {
           const int row = whole_part(rows[i]), col = whole_part(columns[i]);
           const int near_row = std::min(std::max(row, 0), canvas.image_rows - 1),
                     near_col = std::min(std::max(col, 0), canvas.image_cols - 1);
           const int away = ((row ^ near_row) | (col ^ near_col)) & unless_edge;
-          sources[x][i] = away | lane_of(&idle_, i) ? -1 : near_row * canvas.image_cols + near_col;
+          lane_of(sources + x, i) = away | lane_of(&idle_, i) ? -1 : near_row * canvas.image_cols + near_col;
           rows[i] += rows_.per_col[i], columns[i] += cols_.per_col[i];
         }
       // 2. Their values.
@@ -108,39 +106,36 @@ class Gather {
   }
 
   template <class Count>
-  void read_pixels(const Sources* sources, int count, Count channels, Vec* out) const {
+  void read_pixels(const Ints* sources, int count, Count channels, Vec* out) const {
     if constexpr (kLanes > 1) {
       for (int x = 0; x < count; ++x, out += channels)
         transpose(
-            kLanes, channels, [&](ptrdiff_t lane) { return copies_[lane] + sources[x][lane] * channels; },
+            kLanes, channels, [&](ptrdiff_t lane) { return copies_[lane] + lane_of(sources + x, lane) * channels; },
             pitched(reinterpret_cast<Real*>(out), kLanes));
     } else {
       // Whole registers overwrite what follows a pixel, which is put right in turn.
       const Real* const pixels = copies_[0];
       const Register after = load(out + count * channels);
       for (int x = 0; x < count; ++x, out += channels)
-        for (ptrdiff_t c = 0; c < channels; c += kWidth) Whole()(out + c, load(pixels + sources[x][0] * channels + c));
+        for (ptrdiff_t c = 0; c < channels; c += kWidth)
+          Whole()(out + c, load(pixels + lane_of(sources + x, 0) * channels + c));
       Whole()(out, after);
     }
   }
 
   template <class Count>
-  void read_planes(const Bundle& bundle, const Sources* sources, int count, Count channels, Vec* out) const {
+  void read_planes(const Bundle& bundle, Ints* sources, int count, Count channels, Vec* out) const {
     const int64_t plane = plan_.canvas.plane();
-    Sources nearest[kPiecePixels];
-    for (int x = 0; x < count; ++x)
-      _Pragma("GCC unroll 1") for (int i = 0; i < kLanes; ++i) nearest[x][i] = std::max<Int>(sources[x][i], 0);
+    Ints outside[kPiecePixels];
+    for (int x = 0; x < count; ++x) outside[x] = sources[x] < 0, sources[x] = sources[x] < 0 ? Ints{} : sources[x];
     for (int lane = 0; lane < bundle.used; ++lane) {
       const Real* image = images_.planar(bundle.lanes[lane].image);
       _Pragma("GCC unroll 4") for (int x = 0; x < count; ++x) for (int c = 0; c < channels; ++c)
-          lane_of(out + x * channels + c, lane) = image[c * plane + nearest[x][lane]];
+          lane_of(out + x * channels + c, lane) = image[c * plane + lane_of(sources + x, lane)];
     }
     const Vec fill = splat(static_cast<Real>(plan_.canvas.fill));
-    for (int x = 0; x < count; ++x) {
-      Ints source;
-      std::memcpy(&source, sources[x], sizeof source);
-      for (int c = 0; c < channels; ++c) out[x * channels + c] = source < 0 ? fill : out[x * channels + c];
-    }
+    for (int x = 0; x < count; ++x)
+      for (int c = 0; c < channels; ++c) out[x * channels + c] = outside[x] ? fill : out[x * channels + c];
   }
 
   void interleave(int64_t first_image) {
