@@ -130,10 +130,10 @@ __device__ void seed(const Job& job, const Winner<T>* winners, const Tile& last,
 template <class T>
 __device__ void scatter(const Backward& p, const Job& job, const Tile& tile, Quad<T>* arena) {
   const Canvas& canvas = p.problem.canvas;
-  const View view = view_in(arena);
+  const View view = source_in(arena).view;
   for (int pixel = threadIdx.x; pixel < tile.live.area(); pixel += blockDim.x) {
     const auto [row, col] = divide(pixel, tile.live_cols);
-    const int source = canvas.source(view, tile.live.rows.begin + row, tile.live.cols.begin + col);
+    const int source = canvas.source(view, row, col);
     if (source < 0) continue;
     for (int channel = 0; channel < canvas.channels; ++channel) {
       const T value = arena[live_offset(tile, pixel) + channel / kQuad * tile.plane].v[channel % kQuad];

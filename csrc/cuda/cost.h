@@ -101,9 +101,10 @@ inline Cost sums_cost(double partial_quads, double last_quads, int heads, int th
   return cost;
 }
 
-// Looking at every job, and clearing and adding up the workers' gradients.
-inline double workers_clocks(double jobs_each, double all_partial_quads) {
-  return 1300.0 * jobs_each + 0.042 * all_partial_quads + 530.0;
+// Looking at every job, and clearing and adding up the workers' gradients. The sum waits for memory once for every 64
+// workers of a group.
+inline double workers_clocks(double jobs_each, int workers, double partial_quads_of_all_groups) {
+  return 1300.0 * jobs_each + workers * (0.042 * partial_quads_of_all_groups + 600.0 / 64) + 530.0;
 }
 
 // All the blocks of a grid, and the kernels around it. Blocks that share a multiprocessor fill each other's idle time.

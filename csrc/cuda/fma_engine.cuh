@@ -7,6 +7,17 @@
 
 namespace rotsym::cuda {
 
+// What the compiler knows of a tile's layer.
+struct AnyLayer {
+  static constexpr bool kKnown = false;
+  __device__ static const Layer& of(const Tile& tile) { return tile.layer; }
+};
+template <int Inputs, int Kernel>
+struct KnownLayer {
+  static constexpr bool kKnown = true;
+  __device__ static Layer of(const Tile&) { return {Inputs, kQuad, Kernel, 1}; }
+};
+
 template <class T>
 struct FmaEngine {
   using Scalar = T;
@@ -29,20 +40,19 @@ struct FmaEngine {
   template <bool Backward>
   __device__ static void convolve(const Tile& in, const Tile& out, const Quad<T>* weights, Quad<T>* arena,
                                   Dealer& dealer) {
-    const int count = in.strips.warps;
-#pragma unroll 1
-    for (int turn = dealer.first_item(count); turn < count; turn += warps()) {
-      const Strips strips = in.strips;
-      const int later = turn - strips.tall_warps;
-      if (!Backward && later < 0) {  // the backward pass has no registers for tall strips
-        convolve_strip<kTall>(in, out, weights, arena, {0, strips.tall_rows}, in.tall_strips, turn);
-      } else if (strips.short_height > 1) {
-        convolve_strip<kTall / 2>(in, out, weights, arena, {strips.tall_rows, out.live.rows.end - out.live.rows.begin},
-                                  in.short_strips, later);
-      } else {
-        convolve_strip<1>(in, out, weights, arena, {0, int(in.short_strips.divisor)}, in.short_strips, later);
+    if constexpr (!Backward && sizeof(T) == 4) {
+      // The paper's layers are so small that finding one's way through any layer would take a tenth of their time.
+      const Layer layer = in.layer;
+      if (layer.outputs <= kQuad && layer.stride == 1 && in.strips.short_height > 1) {
+        const auto is = [&](int inputs, int kernel) { return layer.inputs == inputs && layer.kernel == kernel; };
+        if (is(4, 3)) return take_turns<KnownLayer<4, 3>, true>(in, out, weights, arena, dealer);
+        if (is(4, 5)) return take_turns<KnownLayer<4, 5>, true>(in, out, weights, arena, dealer);
+        if (is(1, 3)) return take_turns<KnownLayer<1, 3>, true>(in, out, weights, arena, dealer);
+        if (is(2, 3)) return take_turns<KnownLayer<2, 3>, true>(in, out, weights, arena, dealer);
+        if (is(2, 5)) return take_turns<KnownLayer<2, 5>, true>(in, out, weights, arena, dealer);
       }
     }
+    take_turns<AnyLayer, !Backward>(in, out, weights, arena, dealer);  // backward has no registers for tall strips
   }
 
   // grads += the parameters' gradient, from the activations in `in` and the gradient in `out`.
@@ -141,7 +151,20 @@ struct FmaEngine {
     }
   }
 
-  // Adds `Taps` rows of the kernel, for one input quad, to a strip. A pixel that is loaded serves up to `Taps` rows.
+  // Adds `Taps` rows of one column of the kernel, for one input channel, to a strip. A pixel serves up to `Taps` rows.
+  template <int Rows, int Taps, class Pixel>
+  __device__ __forceinline__ static void add_channel(Quad<T> (&sums)[Rows], Pixel pixel, const Quad<T>* weights) {
+    Quad<T> taps[Taps];
+#pragma unroll
+    for (int tap = 0; tap < Taps; ++tap) taps[tap] = weights[tap * kQuad];
+    // Consecutive FMAs share an operand, which spares the register banks.
+#pragma unroll
+    for (int i = 0; i < Taps * Rows * kQuad; ++i) {
+      const int tap = i / (Rows * kQuad), r = i / kQuad % Rows, o = r % 2 ? kQuad - 1 - i % kQuad : i % kQuad;
+      sums[r].v[o] = fma(pixel(r + tap), taps[tap].v[o], sums[r].v[o]);
+    }
+  }
+
   template <int Rows, int Taps>
   __device__ __forceinline__ static void add_quad(Quad<T> (&sums)[Rows], int channels, int kernel, int step,
                                                   const Quad<T>* source, const Quad<T>* weights) {
@@ -152,48 +175,52 @@ struct FmaEngine {
 #pragma unroll
       for (int i = 0; i < Rows + Taps - 1; ++i) pixels[i] = source[i * step];
 #pragma unroll
-      for (int c = 0; c < kQuad; ++c) {
-        if (c > 0 && c >= channels) break;
-        Quad<T> taps[Taps];
-#pragma unroll
-        for (int tap = 0; tap < Taps; ++tap) taps[tap] = weights[tap * kQuad + c];
-        // Pixel by pixel, so that consecutive FMAs share an operand and spare the register banks.
-#pragma unroll
-        for (int i = 0; i < Rows + Taps - 1; ++i)
-#pragma unroll
-          for (int tap = 0; tap < Taps; ++tap)
-            if (i >= tap && i - tap < Rows) add_scaled(sums[i - tap], pixels[i].v[c], taps[tap]);
-      }
+      for (int c = 0; c < kQuad; ++c)
+        if (c < 2 || c < channels) add_channel<Rows, Taps>(sums, [&](int i) { return pixels[i].v[c]; }, weights + c);
       ++source, weights += kernel * kQuad;
     } while (--cols);
   }
 
+  // For a channel that is alone in its quad. Where it is repeated, lanes read copies that lie in different banks, at a
+  // quarter of the cost.
   template <int Rows, int Taps>
-  __device__ __forceinline__ static void add_taps(Quad<T> (&sums)[Rows], const Tile& in, const Quad<T>* source,
-                                                  const Quad<T>* weights) {
-    const int kernel = in.layer.kernel, step = in.pitch * in.layer.stride;
-    int channels = in.layer.inputs;
+  __device__ __forceinline__ static void add_lone(Quad<T> (&sums)[Rows], bool repeated, int kernel, int step,
+                                                  const Quad<T>* source, const Quad<T>* weights) {
+    const int copy = repeated ? lane() / (kWarp / kQuad) : 0;
+    int cols = kernel;
+#pragma unroll 1
+    do {
+      add_channel<Rows, Taps>(sums, [&](int i) { return source[i * step].v[copy]; }, weights);
+      ++source, weights += kernel * kQuad;
+    } while (--cols);
+  }
+
+  // Adds `taps` rows of the kernel, for all inputs.
+  template <class Shape, int Rows, int Taps = kMostTaps>
+  __device__ __forceinline__ static void add_taps(int taps, Quad<T> (&sums)[Rows], const Tile& in,
+                                                  const Quad<T>* source, const Quad<T>* weights) {
+    if constexpr (Taps > 1)
+      if (taps < Taps) return add_taps<Shape, Rows, Taps - 1>(taps, sums, in, source, weights);
+    const Layer& layer = Shape::of(in);
+    const int kernel = layer.kernel, step = in.pitch * layer.stride;
+    int channels = layer.inputs;
 #pragma unroll 1
     for (; channels >= kQuad; channels -= kQuad, source += in.plane, weights += kernel * kernel * kQuad)
       add_quad<Rows, Taps>(sums, kQuad, kernel, step, source, weights);
-    if (channels > 0) add_quad<Rows, Taps>(sums, channels, kernel, step, source, weights);
-  }
-
-  template <int Rows, int Taps = kMostTaps>
-  __device__ __forceinline__ static void add_some_taps(int taps, Quad<T> (&sums)[Rows], const Tile& in,
-                                                       const Quad<T>* source, const Quad<T>* weights) {
-    if constexpr (Taps > 1)
-      if (taps < Taps) return add_some_taps<Rows, Taps - 1>(taps, sums, in, source, weights);
-    add_taps<Rows, Taps>(sums, in, source, weights);
+    if (channels > 1) {
+      add_quad<Rows, Taps>(sums, channels, kernel, step, source, weights);
+    } else if (channels == 1) {
+      add_lone<Rows, Taps>(sums, in.gathered, kernel, step, source, weights);
+    }
   }
 
   // A thread computes one quad of outputs down one column; a warp's loads are then contiguous.
-  template <int Rows>
+  template <class Shape, int Rows>
   __device__ __forceinline__ static void convolve_strip(const Tile& in, const Tile& out, const Quad<T>* packed,
                                                         Quad<T>* arena, Span rows, Divider strips, int turn) {
-    const Layer layer = in.layer;
+    const Layer& layer = Shape::of(in);
     const auto [line, col] = divide(turn * kWarp + lane(), out.live_cols);
-    const auto [any_quad, strip] = divide(line, strips);
+    const auto [any_quad, strip] = Shape::kKnown ? Division{0, line} : divide(line, strips);
     const int quad = min(any_quad, quads(layer.outputs) - 1), first = rows.begin + strip * Rows;
     const int top = min(first, rows.end - Rows);                // the last strip moves up to fit
     const int overlap = quad == any_quad ? first - top : Rows;  // rows that another thread stores
@@ -206,16 +233,37 @@ struct FmaEngine {
     int left = layer.kernel;
 #pragma unroll 1
     do {  // the last two batches of taps are about equal
-      const int taps = in.layer.stride > 1 ? 1 : left <= kMostTaps ? left : min(int{kMostTaps}, (left + 1) >> 1);
-      add_some_taps(taps, sums, in, source, weights);
+      const int taps = layer.stride > 1 ? 1 : left <= kMostTaps ? left : min(int{kMostTaps}, (left + 1) >> 1);
+      add_taps<Shape>(taps, sums, in, source, weights);
       source += taps * in.pitch, weights += taps * kQuad, left -= taps;
-    } while (left > 0);
+    } while (!Shape::kKnown && left > 0);
     const int pitch = out.pitch;
 #pragma unroll
     for (int r = 0; r < Rows; ++r, target += pitch) {
 #pragma unroll
       for (int o = 0; o < kQuad; ++o) sums[r].v[o] = relu(sums[r].v[o]);
       if (r >= overlap) *target = sums[r];
+    }
+  }
+
+  template <class Shape, bool Tall>
+  __device__ __forceinline__ static void take_turns(const Tile& in, const Tile& out, const Quad<T>* weights,
+                                                    Quad<T>* arena, Dealer& dealer) {
+    const int count = in.strips.warps;
+#pragma unroll 1
+    for (int turn = dealer.first_item(count); turn < count; turn += warps()) {
+      const Strips strips = in.strips;
+      const int later = turn - strips.tall_warps;
+      if (Tall && later < 0) {
+        convolve_strip<Shape, kTall>(in, out, weights, arena, {0, strips.tall_rows}, in.tall_strips, turn);
+        continue;
+      }
+      const Span rest{strips.tall_rows, out.live.rows.end - out.live.rows.begin};
+      if (Shape::kKnown || strips.short_height > 1) {
+        convolve_strip<Shape, kTall / 2>(in, out, weights, arena, rest, in.short_strips, later);
+      } else {
+        convolve_strip<Shape, 1>(in, out, weights, arena, rest, in.short_strips, later);
+      }
     }
   }
 };

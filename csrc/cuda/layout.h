@@ -137,6 +137,7 @@ struct alignas(16) Tile {
   Divider live_cols;
   Strips strips;  // over the layer's output
   Divider tall_strips, short_strips;
+  bool gathered;  // from the image
 };
 
 // What a block is working on. It lies in the arena, to leave the registers to the layers.
@@ -150,9 +151,15 @@ struct Job {
   int worker;
 };
 
-// An arena starts with two constant quads, the job and its view, and then holds a `Tile` for each stage.
-constexpr int kZeroQuad = 0, kOneQuad = 1, kJobQuad = 2, kViewQuad = kJobQuad + blocks_of(sizeof(Job), 16);
-constexpr int kTileTable = kViewQuad + blocks_of(sizeof(View), 16);
+// Where a job's first tile comes from.
+struct alignas(16) Source {
+  View view;  // from the tile's first live pixel
+  const void* image;
+};
+
+// An arena starts with two constant quads, the job and its source, and then holds a `Tile` for each stage.
+constexpr int kZeroQuad = 0, kOneQuad = 1, kJobQuad = 2, kSourceQuad = kJobQuad + blocks_of(sizeof(Job), 16);
+constexpr int kTileTable = kSourceQuad + blocks_of(sizeof(Source), 16);
 
 // A winner of a backward job.
 template <class T>

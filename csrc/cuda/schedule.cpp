@@ -87,7 +87,7 @@ class Planner {
     const Cut one_col = make_cut(stages_, scored.cols, &Size::cols, 1);
     for (const bool tensor_cores : {false, true}) {
       if (tensor_cores != forced.tensor_cores.value_or(tensor_cores && tensor_cores_pay())) continue;
-      for (int threads = forced.threads ? forced.threads : 128; threads <= most_threads(); threads *= 2) {
+      for (int threads = forced.threads ? forced.threads : kWarp; threads <= most_threads(); threads *= 2) {
         trial_.tensor_cores = tensor_cores;
         trial_.threads = threads;
         place_parameters();
@@ -261,7 +261,7 @@ class Planner {
     cost += sums_cost(trial_.partial_size, tile_size(plan_.depth(), rows, cols), heads, trial_.threads);
     const double jobs = double(trial_.jobs) * plan_.groups, busy_jobs = std::min(jobs, double(winners) * plan_.groups);
     trial_.clocks = grid_clocks(cost, busy_jobs, resident, std::min(trial_.blocks, request_.card.multiprocessors)) +
-                    workers_clocks(jobs / trial_.blocks, double(trial_.partial_size) * trial_.workers * plan_.groups);
+                    workers_clocks(jobs / trial_.blocks, trial_.workers, double(trial_.partial_size) * plan_.groups);
     keep_if_best();
     return true;
   }

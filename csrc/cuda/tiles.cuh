@@ -1,6 +1,7 @@
-// What both passes do to a block's arena: lay out the tiles, gather the view, and run the layers.
+// What both passes do to a block's arena: lay out the tiles, and run the layers.
 #pragma once
 
+#include "cuda/gather.cuh"
 #include "cuda/warps.cuh"
 
 namespace rotsym::cuda {
@@ -33,8 +34,8 @@ __device__ __forceinline__ Job& job_in(Quad<T>* arena) {
   return *reinterpret_cast<Job*>(arena + kJobQuad);
 }
 template <class T>
-__device__ __forceinline__ View& view_in(Quad<T>* arena) {
-  return *reinterpret_cast<View*>(arena + kViewQuad);
+__device__ __forceinline__ Source& source_in(Quad<T>* arena) {
+  return *reinterpret_cast<Source*>(arena + kSourceQuad);
 }
 template <class T>
 __device__ __forceinline__ Tile* tiles_in(Quad<T>* arena) {
@@ -49,12 +50,7 @@ __device__ __forceinline__ const Quad<T>* group_weights(const Problem& problem, 
 // One warp writes the constants, the job and its table of tiles, with all that the others would each work out alike.
 template <class Engine, class T>
 __device__ void lay_out_arena(const Problem& problem, const Job& job, Quad<T>* arena) {
-  if (lane() == 0) {
-    job_in(arena) = job;
-    view_in(arena) = problem.views[job.view];
-    arena[kZeroQuad] = {};
-    arena[kOneQuad] = {{1, 0, 0, 0}};
-  }
+  const View view = problem.views[job.view];
   for (int l = lane(); l <= problem.depth; l += kWarp) {
     const Stage stage = problem.stages[l];
     const Window outputs = stage.reach.of(job.window);
@@ -71,7 +67,18 @@ __device__ void lay_out_arena(const Problem& problem, const Job& job, Quad<T>* a
               stage.places.input + margin,
               divider(live.cols.size())};
     if (l < problem.depth) Engine::share_out(outputs, tile);
+    tile.gathered = l == 0;
     tiles_in(arena)[l] = tile;
+    if (l > 0) continue;
+    const auto moved = [&](const Affine& map) {
+      return Affine{map.fixed(live.rows.begin, live.cols.begin), map.per_row, map.per_col};
+    };
+    const T* image =
+        static_cast<const T*>(problem.images) + job.image * problem.canvas.channels * problem.canvas.plane();
+    source_in(arena) = {{moved(view.row), moved(view.col)}, image};
+    job_in(arena) = job;
+    arena[kZeroQuad] = {};
+    arena[kOneQuad] = {{1, 0, 0, 0}};
   }
 }
 
@@ -111,82 +118,12 @@ __device__ void clear_padding(const Tile& tile, Quad<T>* arena, Dealer dealer) {
   }
 }
 
-struct Nearest {
-  unsigned offset;  // in an image plane
-  bool read;        // or else the canvas holds the fill value
-};
-
-// `Canvas::source` without branches.
-__device__ __forceinline__ Nearest nearest(const Canvas& canvas, const View& view, int row, int col) {
-  const int i = view.row.at(row, col), j = view.col.at(row, col);
-  const int near_i = min(max(i, 0), canvas.image_rows - 1), near_j = min(max(j, 0), canvas.image_cols - 1);
-  return {unsigned(near_i * canvas.image_cols + near_j), bool(canvas.edge | ((i == near_i) & (j == near_j)))};
-}
-
-// Fills one plane of the first tile. A warp reads a patch of 4 x 8 pixels, which at any angle lies in few cache lines.
-template <class Engine, int Channels, class T>
-__device__ void gather_plane(const Canvas& canvas, const View& view, const T* image, const Tile& tile, Quad<T>* plane) {
-  constexpr int kPatchRows = 4, kPatchCols = 8, kInFlight = 4;
-  const int rows = tile.live.rows.size(), cols = tile.live.cols.size(), pitch = tile.pitch;
-  const int top = tile.live.rows.begin, left = tile.live.cols.begin;
-  const Divider patch_cols = small_divider(blocks_of(cols, kPatchCols));
-  const int columns = blocks_of(rows, kPatchRows * kInFlight) * patch_cols.divisor;
-  const T fill = canvas.fill;
-#pragma unroll 1
-  for (int column = warp(); column < columns; column += warps()) {
-    const auto [down, across] = divide(column, patch_cols);
-    const int first_row = down * kPatchRows * kInFlight + lane() / kPatchCols;
-    const int col = across * kPatchCols + lane() % kPatchCols;
-    const View from_here{{view.row.fixed(top + first_row, left + col), view.row.per_row, 0},
-                         {view.col.fixed(top + first_row, left + col), view.col.per_row, 0}};
-    Quad<T> pixels[kInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const Nearest source = nearest(canvas, from_here, i * kPatchRows, 0);
-#pragma unroll
-      for (int c = 0; c < Channels; ++c)
-        pixels[i].v[c] = source.read ? __ldg(image + c * canvas.plane() + source.offset) : fill;
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int row = first_row + i * kPatchRows;
-#pragma unroll
-      for (int c = 0; c < Channels; ++c) pixels[i].v[c] = Engine::operand(pixels[i].v[c]);
-      if (row < rows && col < cols) plane[row * pitch + col] = pixels[i];
-    }
-  }
-}
-
-template <class Engine, class T>
-__device__ void gather(const Problem& problem, int64_t image, const View& view, const Tile& tile, Quad<T>* arena) {
-  const Canvas& canvas = problem.canvas;
-#pragma unroll 1
-  for (int first = 0; first < canvas.channels; first += kQuad) {
-    const T* source = static_cast<const T*>(problem.images) + (image * canvas.channels + first) * canvas.plane();
-    Quad<T>* plane = arena + tile.live_origin + first / kQuad * tile.plane;
-    switch (canvas.channels - first) {
-      case 1:
-        gather_plane<Engine, 1>(canvas, view, source, tile, plane);
-        break;
-      case 2:
-        gather_plane<Engine, 2>(canvas, view, source, tile, plane);
-        break;
-      case 3:
-        gather_plane<Engine, 3>(canvas, view, source, tile, plane);
-        break;
-      default:
-        gather_plane<Engine, 4>(canvas, view, source, tile, plane);
-    }
-  }
-}
-
 // Fills every tile of an arena that is laid out, up to the last map. The block is synchronised on return.
 // `read_layer(l)` is called when tile l is complete, and gives the group's packed parameters.
 template <class Engine, bool Backward, class ReadLayer, class T>
 __device__ void run_network(const Problem& problem, ReadLayer read_layer, Quad<T>* arena) {
   const Tile* tiles = tiles_in(arena);
-  const View view = view_in(arena);
-  gather<Engine>(problem, job_in(arena).image, view, tiles[0], arena);
+  gather<Engine>(problem.canvas, source_in(arena), tiles[0], arena);
   await_copies();  // of the weights
   Dealer dealer;
 #pragma unroll 1

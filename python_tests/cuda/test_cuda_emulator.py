@@ -50,7 +50,7 @@ def test_every_barrier_is_missed_when_removed():
 
 
 def test_the_sanitizers_pass_the_kernels_and_catch_an_index_off_by_one(tmp_path):
-    # This reads one pixel past each row of the images, and so past the end of the last.
-    faulty = mutant(tmp_path, "tiles.cuh", "canvas.image_cols - 1", "canvas.image_cols")
+    # This reads one pixel past each row and column of the images, and so past the end of the last.
+    faulty = mutant(tmp_path, "gather.cuh", "last_(size - 1)", "last_(size)")
     passed, errors = verdicts([f"{build(sanitize=True)}", f"{faulty}"], sanitize=True)
     assert passed == [True, False], errors

@@ -75,6 +75,22 @@ def test_every_strip_and_batch_of_taps(machine, kernel):
         assert_matches_reference(On(gpu, case), case.inputs(device=machine.device))
 
 
+@pytest.mark.parametrize("rows", [6, 11, 16, 21])
+@pytest.mark.parametrize("widths", [(4, 4, 2, 2, 3), (1, 4, 4, 1, 1)])
+def test_the_papers_layers_in_every_strip(machine, widths, rows):
+    case = Case((1, 1, 21, 13), widths, (3, 3, 5, 3, 5), 2, {"angles": [0, 20], "expand": False, "per_view": True})
+    gpu = machine.gpu(tensor_cores=False, cell=(rows, 13), threads=32)
+    assert_matches_reference(On(gpu, case), case.inputs(device=machine.device))
+
+
+@engines
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 11])
+@pytest.mark.parametrize("fill", [-1.0, "edge"])
+def test_every_count_of_image_channels(machine, dtype, tensor_cores, channels, fill):
+    case = Case((2, channels, 5, 19), (2,), (3,), 3, {"angles": [30, 200], "fill": fill, "per_view": True})
+    assert_exact(machine.gpu(tensor_cores=tensor_cores), case, dtype, machine.device)
+
+
 def test_tf32_stays_within_its_rounding(machine):
     case = Case((2, 3, 12, 12), (16, 24), (3, 3), 4, {"angles": 2})
     inputs = [x.requires_grad_() for x in case.inputs(device=machine.device)]
