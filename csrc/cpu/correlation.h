@@ -36,7 +36,7 @@ struct Correlation {
 // Its registers lie along the outputs, and its panel is [pixel][lane][output].
 struct AlongOutputs {
   static constexpr int kOutputsPerRegister = kWidth, kMostRegisters = kRegisters / 8;
-  static constexpr int most_inputs(int registers) { return scalars_per_tile(registers); }
+  static constexpr int longest(int registers) { return scalars_per_tile(registers); }
 
   static void fill(const Vec* pixel, int outputs, int registers, Register* panel) {
     if constexpr (kLanes > 1) {
@@ -62,9 +62,8 @@ struct AlongOutputs {
 
 #ifndef ROTSYM_ONE_LANE
 // Its registers lie along the lanes, which it must sum at the end, and its panel is [pixel][output].
-struct AlongLanes {
-  static constexpr int kOutputsPerRegister = 1, kMostRegisters = kTileOutputs;
-  static constexpr int most_inputs(int registers) { return tile_pixels(registers); }
+struct AlongLanes : PixelTile {
+  static constexpr int kOutputsPerRegister = 1;
 
   static void fill(const Vec* pixel, int, int registers, Register* panel) {
     ROTSYM_UNROLL for (int i = 0; i < kMostRegisters; ++i) if (i < registers) panel[i] = pixel[i];
@@ -89,20 +88,12 @@ struct AlongLanes {
 };
 #endif
 
-template <class Tile, int... I>
-ROTSYM_INLINE auto correlation_tile(int inputs, int registers, std::integer_sequence<int, I...>) {
-  static constexpr std::array kTable{
-      &Tile::template run<std::min(I % kTilePixels + 1, Tile::most_inputs(I / kTilePixels + 1)),
-                          I / kTilePixels + 1>...};
-  return kTable[(registers - 1) * kTilePixels + inputs - 1];
-}
-
 template <class Tile>
 void correlate(const Layer& layer, int run, const Rows& grad, Span rows, Columns cols, const Rows& in, Real* out) {
   constexpr int kPanelLanes = Tile::kOutputsPerRegister > 1 ? kLanes : 1;
-  const EvenSplit pieces(cols.count, kPanelPixels),
-      blocks(ceil_div(layer.outputs, Tile::kOutputsPerRegister), Tile::kMostRegisters);
-  const EvenSplit inputs(run, Tile::most_inputs(blocks.size(0)));
+  const EvenSplit pieces(cols.count, kPanelPixels);
+  const EvenSplit blocks(ceil_div(layer.outputs, Tile::kOutputsPerRegister), Tile::kMostRegisters);
+  const EvenSplit inputs(run, Tile::longest(blocks.size(0)));
   const ptrdiff_t step = static_cast<ptrdiff_t>(cols.stride) * in.channels;
   Scratch scratch;
   Register* const panel = scratch.take<Register>(rows.size() * pieces.size(0) * blocks.size(0) * kPanelLanes);
@@ -123,8 +114,7 @@ void correlate(const Layer& layer, int run, const Rows& grad, Span rows, Columns
         in.list(layer.reads(some).begin + ky, layer.stride, some.size(), cols.first_in, in_rows);
         const Correlation shape{{some.size(), width}, in_rows, step, layer.outputs};
         for (int i = 0, d = 0; i < inputs.parts; d += inputs.size(i++))
-          correlation_tile<Tile>(inputs.size(i), registers,
-                                 std::make_integer_sequence<int, Tile::kMostRegisters * kTilePixels>())(
+          tile_function<Tile>(inputs.size(i), registers)(
               shape, panel + (some.begin - rows.begin) * width * per_pixel, x * step + d, layer.outputs - o,
               out + (static_cast<ptrdiff_t>(ky) * run + d) * layer.outputs + o);
       }
@@ -136,8 +126,8 @@ inline void add_weight_gradient(const Layer& layer, int run, const Rows& grad, S
                                 Real* out) {
 #ifndef ROTSYM_ONE_LANE
   constexpr double kPerLaneSum = 8, kPerTransposed = 6;  // in multiply-add instructions
-  const double pixels = std::min(rows.size() * cols.count, kPanelPixels),
-               padded = ceil_div(layer.outputs, kWidth) * kWidth;
+  const double pixels = std::min(rows.size() * cols.count, kPanelPixels);
+  const double padded = ceil_div(layer.outputs, kWidth) * kWidth;
   if ((pixels + kPerLaneSum) * layer.outputs < pixels * padded * (1 + kPerTransposed / run / layer.kernel))
     return correlate<AlongLanes>(layer, run, grad, rows, cols, in, out);
 #endif

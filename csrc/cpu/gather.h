@@ -126,16 +126,22 @@ class Gather {
   template <class Count>
   void read_planes(const Bundle& bundle, Ints* sources, int count, Count channels, Vec* out) const {
     const int64_t plane = plan_.canvas.plane();
+    const Vec fill = splat(static_cast<Real>(plan_.canvas.fill));
+#ifdef ROTSYM_ONE_LANE
+    const Real* image = images_.planar(bundle.lanes[0].image);
+    for (int x = 0; x < count; ++x)
+      for (int c = 0; c < channels; ++c) *out++ = sources[x] < 0 ? fill : image[c * plane + sources[x]];
+#else
     Ints outside[kPiecePixels];
-    for (int x = 0; x < count; ++x) outside[x] = sources[x] < 0, sources[x] = sources[x] < 0 ? Ints{} : sources[x];
+    for (int x = 0; x < count; ++x) outside[x] = sources[x] < 0, sources[x] &= ~outside[x];
     for (int lane = 0; lane < bundle.used; ++lane) {
       const Real* image = images_.planar(bundle.lanes[lane].image);
       _Pragma("GCC unroll 4") for (int x = 0; x < count; ++x) for (int c = 0; c < channels; ++c)
           lane_of(out + x * channels + c, lane) = image[c * plane + lane_of(sources + x, lane)];
     }
-    const Vec fill = splat(static_cast<Real>(plan_.canvas.fill));
     for (int x = 0; x < count; ++x)
       for (int c = 0; c < channels; ++c) out[x * channels + c] = outside[x] ? fill : out[x * channels + c];
+#endif
   }
 
   void interleave(int64_t first_image) {

@@ -66,17 +66,23 @@ ROTSYM_INLINE void store_tile(Register (&sums)[Pixels][Outputs], int outputs, El
   }
 }
 
-// The instance of Tile<Pixels, Outputs>::run for a tile's shape.
-template <template <int, int> class Tile, int... I>
-ROTSYM_INLINE auto tile_function(int pixels, int outputs, std::integer_sequence<int, I...>) {
+// The instance of Tile::run<Length, Registers> for a tile's shape.
+template <class Tile, int... I>
+ROTSYM_INLINE auto tile_function(int length, int registers, std::integer_sequence<int, I...>) {
   static constexpr std::array kTable{
-      &Tile<std::min(I % kTilePixels + 1, tile_pixels(I / kTilePixels + 1)), I / kTilePixels + 1>::run...};
-  return kTable[(outputs - 1) * kTilePixels + pixels - 1];
+      &Tile::template run<std::min(I % kTilePixels + 1, Tile::longest(I / kTilePixels + 1)), I / kTilePixels + 1>...};
+  return kTable[(registers - 1) * kTilePixels + length - 1];
 }
-template <template <int, int> class Tile>
-ROTSYM_INLINE auto tile_function(int pixels, int outputs) {
-  return tile_function<Tile>(pixels, outputs, std::make_integer_sequence<int, kTileOutputs * kTilePixels>());
+template <class Tile>
+ROTSYM_INLINE auto tile_function(int length, int registers) {
+  return tile_function<Tile>(length, registers, std::make_integer_sequence<int, Tile::kMostRegisters * kTilePixels>());
 }
+
+// The limits of a tile of pixels by outputs.
+struct PixelTile {
+  static constexpr int kMostRegisters = kTileOutputs;
+  static constexpr int longest(int registers) { return tile_pixels(registers); }
+};
 
 // Tiles of one shape that a single call computes, and the step from each to the next in inputs, outputs and filters.
 struct Series {
@@ -85,9 +91,9 @@ struct Series {
 };
 
 // The order of each sum is the same in every tile shape, so equal inputs give equal outputs, bit for bit.
-template <int Pixels, int Outputs>
-struct ProductTile {
+struct ProductTile : PixelTile {
   // Computes the outputs from `first` on.
+  template <int Pixels, int Outputs>
   static void run(const Filter* filter, const Product& product, int first, ptrdiff_t offset, const Series& series,
                   Vec* out) {
     constexpr int kWeights = Outputs * kPerRegister;
@@ -123,8 +129,8 @@ struct ProductTile {
 
 #ifdef ROTSYM_ONE_LANE
 // The same for a filter's leftovers, whose registers lie along the inputs.
-template <int Pixels, int Outputs>
-struct DotTile {
+struct DotTile : PixelTile {
+  template <int Pixels, int Outputs>
   static void run(const Filter* filter, const Product& product, int first, ptrdiff_t offset, const Series& series,
                   Vec* out) {
     const ptrdiff_t step = product.step, whole = (filter->depth - 1) / kWidth;  // registers before the last
@@ -155,10 +161,11 @@ struct DotTile {
       constexpr int kTotals = ceil_div(Pixels * Outputs, kWidth);
       Register totals[kTotals];
       ROTSYM_UNROLL for (int j = 0; j < kTotals; ++j) totals[j] = sums[j];
-      finish(product, first, reinterpret_cast<const Real*>(totals), out);
+      finish<Pixels, Outputs>(product, first, reinterpret_cast<const Real*>(totals), out);
     }
   }
 
+  template <int Pixels, int Outputs>
   static ROTSYM_INLINE void finish(const Product& product, int first, const Real* totals, Vec* out) {
     Real bias[Outputs] = {};
     if (product.bias) std::copy_n(product.bias + first, Outputs, bias);
@@ -176,7 +183,6 @@ struct DotTile {
       write([&](Real x, int o) { return out[o] + x; });
   }
 };
-
 #endif
 
 // Every output of a series of tiles.

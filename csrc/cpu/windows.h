@@ -166,7 +166,6 @@ class Windows {
   // From a sample of the bundles.
   void estimate(Split& split) const {
     const int64_t bundles = split.bundles(), samples = std::min<int64_t>(bundles, kSamples);
-
     Bundles& typical = split.typical;
     typical.count = static_cast<double>(bundles) / plan_.groups;
     typical.interleaved = kLanes > 1 && plan_.per_view && winners_.back().image >= kLanes - 1;
