@@ -171,8 +171,10 @@ struct TensorEngine {
       const auto [copy, item] = divide(task, small_divider(items));
       if (copy * share >= steps) break;
       const auto [octet_block, unit_block] = divide(item, small_divider(blocks_of(bias_unit + 1, 8)));
-      const int unit = 8 * unit_block + g, first_quad = 2 * Cols * octet_block;
-      const int first_input = unit < bias_unit ? in.places.input + UnitOffsets(in)(unit) : kOneQuad;
+      const int number = 8 * unit_block + g, first_quad = 2 * Cols * octet_block;
+      const UnitOffsets offsets(in);
+      const int unit = number < bias_unit ? offsets.by_rows(number) : number;  // neighbours then use different banks
+      const int first_input = unit < bias_unit ? in.places.input + offsets(unit) : kOneQuad;
       const int stride = unit < bias_unit ? in.layer.stride : 0, input_step = stride * in.pitch;
       float sums[Cols][2][4] = {};
 #pragma unroll 1

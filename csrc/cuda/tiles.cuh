@@ -18,6 +18,13 @@ class UnitOffsets {
     return quad * plane_ + row * pitch_ + col;
   }
 
+  // The units in another order, along the kernel's rows.
+  __device__ int by_rows(int number) const {
+    const auto [line, col] = divide(number, kernel_);
+    const auto [quad, row] = divide(line, kernel_);
+    return (quad * kernel_.divisor + col) * kernel_.divisor + row;
+  }
+
  private:
   Divider kernel_;
   int pitch_, plane_;
