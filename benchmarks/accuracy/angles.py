@@ -44,19 +44,21 @@ def errors(sums: np.ndarray, periods: np.ndarray) -> np.ndarray:
     return gaps[:, gaps.sum(0).argmin()]
 
 
-def main(data: Path, seeds: int = 3) -> None:
+def main(data: Path, first_seed: int = 3, seeds: int = 4) -> None:
+    """The thresholds were chosen on the seeds 0, 1, 2, 7 and 8."""
     print("| set | seed | given an angle | median error | over 30° |\n" + "|---" * 5 + "|")
     for name, make in {"squares": notches, "digits": digits}.items():
         case = SETS[name]
         pool, _ = case.load(data)
-        for seed in range(seeds):
+        for seed in range(first_seed, first_seed + seeds):
             model = RotationInvariantClassifier(case.flip, seed).fit(*draw(pool, case.labels, seed))
             images, labels, truth = make(data, seed)
             angles, periods = np.array([(each.angle, each.period) for each in model.explain(images)], dtype=float).T
             given = ~np.isnan(angles)
             classes = [given & (labels == label) for label in np.unique(labels[given])]
-            off = np.concatenate([errors((angles + truth)[rows], periods[rows]) for rows in classes])
-            print(f"| {name} | {seed} | {given.mean():.0%} | {np.median(off):.1f}° | {(off > 30).mean():.1%} |")
+            off = np.array([gap for rows in classes for gap in errors((angles + truth)[rows], periods[rows])])
+            figures = f"{np.median(off):.1f}° | {(off > 30).mean():.1%}" if len(off) else "|"
+            print(f"| {name} | {seed} | {given.mean():.0%} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

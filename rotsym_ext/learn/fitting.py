@@ -27,7 +27,7 @@ _CALIBRATION_SHARE = 0.2
 _CALIBRATION_IMAGES = 1000
 _FINISH_SHARE = 0.25
 _FINISH_RATE = 1.5e-3
-_TEMPLATE_IMAGES = 24  # of each class
+_TEMPLATE_IMAGES = 48  # of each class
 
 
 def default_epochs(count: int) -> int:

@@ -17,6 +17,8 @@ _STARTS = 8  # images that each seed one attempt at a template
 _ROUNDS = 5
 # Variation below this many of the features' standard deviations counts for less in a match.
 _FAINT = 0.4
+# A template's norm is its images' mean match. Below this it is partly made of clutter, and would give false angles.
+_LEAST_AGREEMENT = 0.62
 # A match is a correlation. An angle is given only if it matches this well, and this much better than any angle that is
 # more than a sixth of the period away.
 _LEAST_MATCH = 0.55
@@ -32,7 +34,7 @@ class Orientation(NamedTuple):
 
 @torch.no_grad()
 def learn_templates(network: Network, images: Tensor, targets: Tensor) -> None:
-    """Give each class the template that its images, each at its own best angle, agree on."""
+    """Give each class the template that its images, each at its own best angle, agree on, if they do."""
     features = torch.cat([_features(network, batch) for batch in images.split(16)])
     network.feature_median.copy_(features.flatten(0, 2).median(0).values)
     network.feature_spread.copy_(features.flatten(0, 2).std(0) + 1e-12)
@@ -40,11 +42,13 @@ def learn_templates(network: Network, images: Tensor, targets: Tensor) -> None:
     for label in targets.unique():
         members = spectra[targets == label]
         template = max((_align(members, start) for start in members[:_STARTS, 0]), key=lambda each: each.norm())
+        if template.norm() < _LEAST_AGREEMENT:
+            continue
         if network.flip:
             # Stand the class on its best axis of symmetry, so that an image and its mirror image agree on "up".
             plain, mirrored = _matches(members, template).unbind(1)
             template = template * _waves(_curve((plain * mirrored).sum(0)).argmax() / -2)[:, None]
-        network.templates[label] = torch.view_as_real(template / (template.norm() + 1e-12))
+        network.templates[label] = torch.view_as_real(template / template.norm())
 
 
 @torch.no_grad()
