@@ -147,7 +147,7 @@ def load(kind: str, count: int, contender: str) -> Job:
 
 def calls() -> dict[str, Call]:
     rows = {}
-    for count, side in ((32, 32), (320, 32), (32, 320)):
+    for count, side in ((32, 32), (320, 32), (8, 320)):
         for training, mode in ((False, "inference"), (True, "training")):
             size = f"{mode} | {count} × {side} px"
             rows[f"rotate, {size}"] = Call(partial(rotate, count, side, training), ("gather",))
@@ -225,14 +225,14 @@ def watch(code: str, *arguments: str, **environment: str) -> str:
     return result.stdout
 
 
-def time_call(name: str, contender: str, compared: bool = True) -> tuple[float, ...]:
+def time_call(name: str, contender: str, compared: bool) -> tuple[float, ...]:
     code = f"sys.path.insert(0, {str(Path(__file__).parent)!r}); import interfaces; interfaces.measure(*sys.argv[1:])"
     return tuple(map(float, watch(code, name, contender, **(FAIR if compared else {})).split()[:2]))
 
 
 def time_process(code: str, arguments: Callable[[], str]) -> tuple[float, float]:
-    outputs: list[Any] = []
-    arguments()
+    outputs: list[str] = []
+    arguments()  # writes the files before the clock starts
     seconds = median_seconds(lambda: outputs.append(watch(code, *arguments().split())), budget=3)
     return seconds, megabytes("VmHWM", outputs[-1])
 
@@ -258,7 +258,7 @@ def main(
         os.chdir(files or scratch)
         for name, call in chosen(calls()):
             ours = time_call(name, "ours", compared=bool(call.baselines))
-            show(name, ours, min((time_call(name, each) for each in call.baselines), default=None))
+            show(name, ours, min((time_call(name, each, True) for each in call.baselines), default=None))
         for name, code in chosen({"import torch | ": "import torch"}):
             show(name, time_process(code, str))
         for name, arguments in chosen(commands()):
