@@ -26,7 +26,7 @@ from PIL import Image
 
 import rotsym_ext as rs
 from rotsym_ext.data.folders import load_labelled
-from rotsym_ext.learn.scattering_svm import ScatteringClassifier
+from rotsym_ext.learn.model_file import estimator_class
 from rotsym_ext.ops.geometry import source_table
 from rotsym_ext.ops.options import parse_views
 from rotsym_ext.studies import Candidate
@@ -55,6 +55,7 @@ class Call(NamedTuple):
 
     prepare: Callable[[str], Job]
     baselines: tuple[str, ...] = ()
+    repeats: int = 0  # at least, after the first run
 
 
 def images(count: int, side: int, channels: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -121,9 +122,9 @@ def classifier(name: str, count: int, side: int, training: bool, contender: str)
 
 
 def estimator(kind: str, method: str, count: int, side: int, _: str) -> Job:
-    model = rs.RotationInvariantClassifier(epochs=1, device="cpu") if kind == "cnn" else ScatteringClassifier()
+    model = estimator_class(kind)(random_state=0, **({"epochs": 1, "device": "cpu"} if kind == "cnn" else {}))
     X, y = images(count, side, channels=3)
-    model.set_params(random_state=0).fit(X[: 8 if method == "fit" else 100], y[: 8 if method == "fit" else 100])
+    model.fit(X[: 8 if method == "fit" else 100], y[: 8 if method == "fit" else 100])
     return partial(model.fit, X, y) if method == "fit" else partial(getattr(model, method), X)
 
 
@@ -149,19 +150,19 @@ def calls() -> dict[str, Call]:
     rows = {}
     for count, side in ((32, 32), (320, 32), (8, 320)):
         for training, mode in ((False, "inference"), (True, "training")):
-            size = f"{mode} | {count} × {side} px"
-            rows[f"rotate, {size}"] = Call(partial(rotate, count, side, training), ("gather",))
+            size = f"{mode} | {count} of {side} px"
+            rows[f"rotate, {size}"] = Call(partial(rotate, count, side, training), ("gather",), repeats=12)
             for name in ("f1", "f2", "f3", "f4"):
                 prepare = partial(classifier, name, count, side, training)
-                rows[f"{name.upper()}, {size}"] = Call(prepare, ("eager", "channels-last"))
-        rows[f"Scattering | {count} × {side} px"] = Call(partial(scatter, count, side))
+                rows[f"{name.upper()}, {size}"] = Call(prepare, ("eager", "channels-last"), repeats=4)
+        rows[f"Scattering | {count} of {side} px"] = Call(partial(scatter, count, side))
     for count, side in ((1000, 64), (10_000, 64), (1000, 640)):
         for method in ("fit", "predict"):
-            rows[f"estimator.{method} | {count:,} × {side} px"] = Call(partial(estimator, "cnn", method, count, side))
+            rows[f"estimator.{method} | {count:,} of {side} px"] = Call(partial(estimator, "cnn", method, count, side))
     for count, side in ((1000, 64), (10_000, 64), (100, 200)):
         for method in ("fit", "predict"):
             prepare = partial(estimator, "scattering", method, count, side)
-            rows[f"ScatteringClassifier.{method} | {count:,} × {side} px"] = Call(prepare)
+            rows[f"ScatteringClassifier.{method} | {count:,} of {side} px"] = Call(prepare)
     for kind, count in (("tiles", 1000), ("tiles", 10_000), ("photos", 100), ("micrographs", 100)):
         rows[f"load_labelled | {count:,} {kind}"] = Call(partial(load, kind, count), ("Pillow",))
     return dict(sorted(rows.items(), key=lambda row: row[0].split(" | ")[0]))
@@ -191,7 +192,7 @@ def commands() -> dict[str, Callable[[], str]]:
         rows |= {f"{command} | {count:,} {kind}": partial(apply, command, kind, count) for kind, count in inputs}
     rows["predict, scattering model | 1 tiles"] = partial(apply, "predict", "tiles", 1, "scattering")
     for side, count in ((32, 400), (32, 4000), (96, 400)):
-        rows[f"reproduce | {count:,} × {side} px"] = partial(reproduce, side, count)
+        rows[f"reproduce | {count:,} of {side} px"] = partial(reproduce, side, count)
     return {f"rotsym {name}": arguments for name, arguments in rows.items()}
 
 
@@ -199,22 +200,28 @@ def megabytes(field: str, status: str | None = None) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", status or Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
-def median_seconds(job: Job, budget: float = REPEAT_SECONDS) -> float:
-    """A quick job is repeated, and then its first time does not count."""
+def median_seconds(job: Job, budget: float, least: int = 1, clock: Callable[[], float] = time.perf_counter) -> float:
+    """Repeat a job for `budget` seconds and `least` times. The first half warms up caches and the heap."""
     times: list[float] = []
-    while sum(times) < budget:
-        start = time.perf_counter()
+    while sum(times) < budget or len(times) < least:
+        start = clock()
         job()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:] or times)
+        times.append(clock() - start)
+    return statistics.median(times[len(times) // 2 :])
 
 
 def measure(name: str, contender: str) -> None:
-    """Print a call's seconds, and how far it raises this process's memory."""
-    job = calls()[name].prepare(contender)
+    """Print a call's seconds, and how far its first run raises this process's memory."""
+    call = calls()[name]
+    job = call.prepare(contender)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = megabytes("VmRSS")
-    print(median_seconds(job), megabytes("VmHWM") - before)
+    # On one thread, CPU time is the same figure without the machine's other work in it.
+    before, clock = megabytes("VmRSS"), time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    seconds = median_seconds(job, 1e-9, clock=clock)
+    memory = megabytes("VmHWM") - before
+    if seconds < REPEAT_SECONDS or call.repeats:
+        seconds = median_seconds(job, REPEAT_SECONDS, call.repeats, clock)
+    print(seconds, memory)
 
 
 def watch(code: str, *arguments: str, **environment: str) -> str:
