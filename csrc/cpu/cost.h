@@ -34,7 +34,7 @@ class LayerCost {
  public:
   // From the block `in` to the block `out`.
   LayerCost(const Layer& layer, Size in, Size out, Pass pass) {
-    constexpr double kPerRow = 400, kInputTile = by_layout(60, 180), kOutputTile = 48;
+    constexpr double kPerRow = 400, kInputTile = by_layout(30 + kRegisterBytes, 180), kOutputTile = 48;
     constexpr double kPerPackedWeight = by_layout(64, 110) / kWidth;
     const double per_weight = pass == Pass::kForward ? 0 : by_layout(1.5, 8.0 / kWidth);  // to sum its gradient
     const double padding = layer.reads({0, out.rows}).size() - in.rows;
