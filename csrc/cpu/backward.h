@@ -91,17 +91,8 @@ class Backward {
     return plan_.depth() + 1;
   }
 
-  // With a round bias, such as 0 or an integer, a ReLU's input is often exactly zero, and Winograd's rounding would
-  // open it. Learnt biases use all their bits.
   bool suits_winograd(int l) const {
-    const auto round = [](Real bias) {
-      int exponent;
-      const Real digits = std::frexp(bias, &exponent) * 1024;
-      return digits == std::trunc(digits);
-    };
-    const Real* bias = static_cast<const Real*>(arguments_.inputs.biases[l]);
-    return !(windows_.sparse() && l == plan_.depth() - 1) &&
-           std::none_of(bias, bias + int64_t{plan_.groups} * plan_.layers[l].outputs, round);
+    return !(windows_.sparse() && l == plan_.depth() - 1) && !has_round_bias(plan_, arguments_.inputs, l);
   }
 
   AdjointNetwork network(int group, Real* sums) const {

@@ -29,7 +29,7 @@ class Forward {
       threads_.for_each(plan_.groups, [&](int64_t g) { backgrounds_[g] = background(static_cast<int>(g)); });
     }
     const bool noisy = std::count(chosen_.begin(), chosen_.end(), 1) > 0;
-    if (noisy) scan<true>();
+    if (noisy) least_noise_ = noise_at_zero(), scan<true>();
     // Only direct convolution keeps NaN and infinity to their receptive fields.
     const auto finite = [](const Standing& s) { return std::isfinite(s.best.value + s.scale); };
     if (noisy && std::all_of(standings_.begin(), standings_.end(), finite))
@@ -48,6 +48,14 @@ class Forward {
   }
 
  private:
+  // The rounding that can get through ReLUs at zero, which a head's own scores give no measure of.
+  Real noise_at_zero() const {
+    for (int l = 0; l < plan_.depth(); ++l)
+      if (chosen_[l] && has_round_bias(plan_, arguments_.inputs, l))
+        return static_cast<Real>(kWinogradNoise / 8 * open_magnitude(plan_, arguments_));
+    return 0;
+  }
+
   Images prepare_images() {
     const int64_t first = interleaves_ ? arguments_.batch / kLanes * kLanes : 0;
     const double views = static_cast<double>(arguments_.batch - first) * plan_.view_count() * plan_.groups;
@@ -117,7 +125,7 @@ class Forward {
           Standing* standings = &standings_[plan_.result(origin.image, origin.view, outcomes[i].group, 0)];
           for (int head = 0; head < plan_.heads; ++head) {
             const Leaders& leaders = all_leaders[i * registers + head / kPerRegister];
-            standings[head].merge(leaders.standing(lane + head % kPerRegister, origin), kWinogradNoise);
+            standings[head].merge(leaders.standing(lane + head % kPerRegister, origin), least_noise_);
           }
         }
     }
@@ -129,7 +137,8 @@ class Forward {
     for (int i = 0; i < registers; ++i) leaders[i].start(block);
     for (int y = block.rows.begin; y < block.rows.end; ++y) {
       const Vec* scores = scan.scores(y);
-      for (int i = 0; i < registers; ++i) leaders[i].update<Noisy>(scores + i * kPerRegister, heads, y, block.cols);
+      for (int i = 0; i < registers; ++i)
+        leaders[i].update<Noisy>(scores + i * kPerRegister, heads, y, block.cols, least_noise_);
     }
   }
 
@@ -178,6 +187,7 @@ class Forward {
   const Packed packed_;
   std::vector<Background> backgrounds_;  // per group, or none
   std::vector<Standing> standings_;      // as `values`
+  Real least_noise_ = 0;
   std::atomic<int64_t> multiplications_{0};
 };
 

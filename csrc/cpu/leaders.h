@@ -38,10 +38,11 @@ struct Standing {
   Score rival = best;  // the first score within the noise of the best, which may be the best itself
   Real scale = 0;
 
-  void merge(const Standing& other, Real noise) {
+  // The noise is taken to be at least `least_noise`.
+  void merge(const Standing& other, Real least_noise) {
     if (other.best.beats(best)) best = other.best;
     scale = std::max(scale, other.scale);
-    const Real floor = best.value - noise * scale;
+    const Real floor = best.value - std::max(kWinogradNoise * scale, least_noise);
     if (!(rival.value >= floor) || best.place < rival.place) rival = best;
     for (const Score& score : {other.rival, other.best})
       if (score.value >= floor && score.place < rival.place) rival = score;
@@ -63,7 +64,7 @@ struct Leaders {
 
   // Takes in row y, whose scores are `step` apart.
   template <bool Noisy>
-  void update(const Vec* scores, ptrdiff_t step, int y, Span cols) {
+  void update(const Vec* scores, ptrdiff_t step, int y, Span cols, Real least_noise) {
     const auto for_each_score = [&](auto visit) ROTSYM_INLINED {
       RegisterInts x = RegisterInts{} + cols.begin;
       for (ptrdiff_t i = 0; i < cols.size() * step; i += step, x += 1) visit(load(scores + i), x);
@@ -96,7 +97,7 @@ struct Leaders {
     if (any(spoilt)) find(spoilt, [](Register score) { return score != score; }, best, best_row, best_col);
     if (!Noisy) return;
     scale = larger(larger(high, low), scale);
-    const Register floor = high - kWinogradNoise * scale;
+    const Register floor = high - larger(kWinogradNoise * scale, Register{} + least_noise);
     const RegisterInts outrun = improved & (rival < floor), close = outrun & (overtaken >= floor);
     rival = outrun ? high : rival, rival_row = outrun ? best_row : rival_row, rival_col = outrun ? col : rival_col;
     if (any(close)) find(close, [=](Register score) { return score >= floor; }, rival, rival_row, rival_col);

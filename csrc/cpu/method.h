@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "cpu/cost.h"
@@ -37,6 +38,38 @@ inline bool has_extreme_range(const Plan& plan, const Arguments& arguments, cons
     if (sum(dwarfed) > sum(nonzero) / 8) extreme = true;
   });
   return extreme;
+}
+
+// With a round bias, such as 0 or an integer, a ReLU's input is often exactly zero, and Winograd's rounding would
+// open it. Learnt biases use all their bits.
+inline bool has_round_bias(const Plan& plan, const Tensors& inputs, int l) {
+  const Real* bias = static_cast<const Real*>(inputs.biases[l]);
+  return std::any_of(bias, bias + int64_t{plan.groups} * plan.layers[l].outputs, [](Real value) {
+    int exponent;
+    const Real digits = std::frexp(value, &exponent) * 1024;
+    return digits == std::trunc(digits);
+  });
+}
+
+// About how large the scores would be if no ReLU were shut: the largest pixel, times each layer's largest gain.
+inline double open_magnitude(const Plan& plan, const Arguments& arguments) {
+  const auto peak = [](const Real* values, int64_t size) {
+    Real highest = 0;
+    for (int64_t i = 0; i < size; ++i) highest = std::max(highest, std::abs(values[i]));
+    return static_cast<double>(highest);
+  };
+  const int64_t pixels = arguments.batch * plan.canvas.channels * plan.canvas.plane();
+  double magnitude =
+      std::max(peak(static_cast<const Real*>(arguments.inputs.images), pixels), std::abs(plan.canvas.fill));
+  for (int l = 0; l <= plan.depth(); ++l) {
+    const Parameters all(plan, arguments.inputs, 0, l);  // the groups follow each other
+    const int64_t outputs = int64_t{plan.groups} * all.layer.outputs, size = all.layer.weights() / all.layer.outputs;
+    double squares = 0;
+    for (const Real* row = all.weights; row != all.weights + outputs * size; row += size)
+      squares = std::max(squares, std::inner_product(row, row + size, row, 0.0));
+    magnitude = magnitude * std::sqrt(squares) + (all.bias ? peak(all.bias, outputs) : 0);
+  }
+  return magnitude;
 }
 
 // A flag for each layer and the readout.

@@ -68,6 +68,15 @@ def test_every_method_on_random_configurations(cpu, windowing, examples):
             assert_matches_reference(case, case.inputs(torch.float64 if seed % 4 == 3 else torch.float32))
 
 
+@pytest.mark.parametrize("cpu", CPU_BACK_ENDS[:2])
+def test_the_first_of_tied_scores_wins_under_winograd(cpu, examples):
+    for seed in examples(240):
+        case = random_case(-1 - seed, budget=4e6)
+        inputs = case.inputs(torch.float64, integers=True)
+        with running_on(cpu, winograd=True):
+            assert torch.equal(case.fused(*inputs).indices, case.plain(*inputs).indices), case
+
+
 @pytest.mark.parametrize("stride", [1, 2, 3])
 @pytest.mark.parametrize("size", range(1, 15))
 @pytest.mark.parametrize("cpu", CPU_BACK_ENDS[:2])
@@ -95,6 +104,19 @@ def test_the_first_of_tied_scores_wins(back_end, examples):
     for seed in examples(30):
         case = random_case(-1 - seed)
         assert_matches_reference(case, case.inputs(torch.float64, back_end, integers=True), exact_indices=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+@pytest.mark.parametrize("cpu", CPU_BACK_ENDS[:2])
+def test_a_head_that_scores_zero_everywhere_gives_the_first_index(cpu, sign, dtype):
+    """On a black ground and without bias, these ReLUs see zero or less, and rounding must not pick the winner."""
+    case = Case((4, 2, 30, 30), (4,), (3,), 1)
+    images, weight, bias, readout = case.inputs(dtype)
+    with running_on(cpu, winograd=True):
+        values, indices = case.fused(images * (images > 1.5), -weight.abs(), 0 * bias, sign * readout.abs())
+    assert_close(values, torch.zeros_like(values))
+    assert not indices.any()
 
 
 @large_cases
