@@ -25,6 +25,17 @@ def dense(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.contiguous() for tensor in tensors]
 
 
+def addresses(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def empty_gradients(data: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
+    return [
+        torch.empty_like(tensor, memory_format=torch.contiguous_format) if need else None
+        for tensor, need in zip(data, needed, strict=True)
+    ]
+
+
 def runner(data: Tensor) -> _native.CpuRunner:
     assert _PARALLEL_FOR is not None
     return _native.CpuRunner(_PARALLEL_FOR, torch.get_num_threads(), data.dtype is torch.float64)
@@ -37,7 +48,7 @@ def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
 def forward(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
     data, shape = dense(inputs), values_shape(inputs, options)
     values, indices = data[0].new_empty(shape), data[0].new_empty((*shape, 3), dtype=torch.int64)
-    runner(values).forward(plan, shape[0], [t.data_ptr() for t in data], values.data_ptr(), indices.data_ptr())
+    runner(values).forward(plan, shape[0], addresses(data), values.data_ptr(), indices.data_ptr())
     return narrowed(values, inputs[0].dtype), indices
 
 
@@ -52,18 +63,8 @@ def backward(
     """Contiguous gradients for the inputs that are `needed`."""
     grad, *data = dense([grad, *inputs])
     indices = indices.contiguous()
-    grads = [
-        torch.empty_like(tensor, memory_format=torch.contiguous_format) if need else None
-        for tensor, need in zip(data, needed, strict=True)
-    ]
-    runner(grad).backward(
-        plan,
-        grad.shape[0],
-        [tensor.data_ptr() for tensor in data],
-        grad.data_ptr(),
-        indices.data_ptr(),
-        [0 if tensor is None else tensor.data_ptr() for tensor in grads],
-    )
+    grads = empty_gradients(data, needed)
+    runner(grad).backward(plan, grad.shape[0], addresses(data), grad.data_ptr(), indices.data_ptr(), addresses(grads))
     dtype = inputs[0].dtype
     return [narrowed(tensor, dtype) for tensor in grads if tensor is not None]
 

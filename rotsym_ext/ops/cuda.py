@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import _native
 from . import cuda_cudnn
-from .cpu import dense, narrowed
-from .cuda_device import Gpu, addresses, gpu_at
+from .cpu import addresses, dense, empty_gradients, narrowed
+from .cuda_device import Gpu, gpu_at
 from .options import Options, Views
 from .plan import native_views, turned_shape, values_shape
 
@@ -47,10 +47,7 @@ def backward(
     images, indices = data[0], indices.contiguous()
     gpu = gpu or gpu_at(images.get_device())
     schedule = gpu.backward_schedule(plan, images)
-    grads = [
-        torch.empty_like(x, memory_format=torch.contiguous_format) if need else None
-        for x, need in zip(data, needed, strict=True)
-    ]
+    grads = empty_gradients(data, needed)
     image_grad = None if grads[0] is None else grads[0].zero_().view(-1)
 
     # Atomic additions to the images' gradient come in any order. Torch's own `index_put_` can keep one.

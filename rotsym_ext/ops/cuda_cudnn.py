@@ -18,7 +18,8 @@ from torch import Tensor
 
 from .. import _native
 from .checks import split_inputs
-from .cuda_device import Gpu, addresses
+from .cpu import addresses
+from .cuda_device import Gpu
 from .options import Options, view_count
 
 CHUNK_BYTES = 1 << 27  # of the largest map

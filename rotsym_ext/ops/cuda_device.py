@@ -1,7 +1,7 @@
 """A GPU as the kernels see it, and the schedules that they follow on it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +32,6 @@ class Gpu:
 
     def backward_schedule(self, plan: _native.Plan, images: Tensor) -> Any:
         return _backward_schedule(self, plan, *_needs(images))
-
-
-def addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 @functools.cache
