@@ -124,7 +124,7 @@ def huge_png(side):
 REFUSED = {
     "empty.png": (lambda path: path.touch(), "damaged"),
     "text.jpg": (lambda path: path.write_text("not found"), "damaged"),
-    "nan.tif": (tiff(np.where(GREY > 127, np.nan, 0)), "NaN"),
+    "nan.tif": (tiff(np.full(GREY.shape, np.nan)), "nothing but missing"),
     "complex.tif": (tiff(GREY.astype(np.complex64)), "complex64"),
     "large.png": (huge_png(10_000), "limit"),
     "vast.png": (huge_png(100_000), "limit"),

@@ -11,11 +11,13 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from ..files import StrPath
+from .missing import fill_missing, fits_float32
 
 if TYPE_CHECKING:
     import tifffile
 
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".tif", ".tiff", ".webp")
+UNSUPPORTED_SUFFIXES = (".avif", ".czi", ".dcm", ".fit", ".fits", ".heic", ".jp2", ".lif", ".nd2", ".pdf")
 MAX_PIXELS = 80_000_000
 MAX_VALUES = 4 * MAX_PIXELS
 MAX_CHANNELS = 64
@@ -35,6 +37,7 @@ class Picture(NamedTuple):
 
     samples: np.ndarray
     full: int | None
+    declared: int | None = None  # the largest value that the file says its samples can take, if below the type's
 
     @property
     def pixels(self) -> np.ndarray:
@@ -65,17 +68,18 @@ def read_image(path: StrPath) -> Picture:
 def from_array(array: np.ndarray, name: str) -> Picture:
     """Treat an (H, W), (C, H, W) or (H, W, C) array as `read_image` treats a file's samples."""
     try:
-        array = _channels_first(array)
+        array = channels_first(array)
         _check_size(*array.shape)
         return _finish(_picture(array), orientation=1)
     except _UnusableError as error:
         raise ValueError(f"{name}: {error}") from None
 
 
-def fits_float32(values: np.ndarray) -> bool:
-    """Whether every value is finite in float32. No copy is made."""
-    limit = float(np.finfo(np.float32).max)
-    return values.dtype.kind != "f" or (-limit <= float(values.min()) and float(values.max()) <= limit)
+def channels_first(array: np.ndarray) -> np.ndarray:
+    """View an image as (C, H, W). Of three axes, the last holds the channels if it is the shortest."""
+    if array.ndim == 2:
+        return array[None]
+    return array.transpose(2, 0, 1) if array.shape[2] < min(array.shape[:2]) else array
 
 
 class _UnusableError(Exception):
@@ -201,12 +205,6 @@ def _tiff_samples(tiff: "tifffile.TiffFile") -> np.ndarray:
     return samples.reshape(channels, height, width)
 
 
-def _channels_first(array: np.ndarray) -> np.ndarray:
-    if array.ndim == 2:
-        return array[None]
-    return array.transpose(2, 0, 1) if array.shape[2] < min(array.shape[:2]) else array
-
-
 def _check_size(channels: int, height: int, width: int) -> None:
     if channels * height * width == 0:
         raise _UnusableError("the image is empty")
@@ -223,8 +221,12 @@ def _picture(samples: np.ndarray, bits: int | None = None) -> Picture:
     if kind not in "buif":
         raise _UnusableError(f"pixels of type {samples.dtype} are not supported")
     if kind == "f" or samples.itemsize > 2:
+        try:
+            samples = fill_missing(samples)
+        except ValueError as error:
+            raise _UnusableError(error) from None
         if not fits_float32(samples):
-            raise _UnusableError("has NaN or infinite pixels")
+            raise _UnusableError("has values too large for float32")
         return Picture(samples, None)
     return Picture(samples, 1 if kind == "b" else 2 ** ((bits or 8 * samples.itemsize) - (kind == "i")) - 1)
 
