@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from ..progress import track
+from .devices import default_device as default_device
+from .devices import resolve_device as resolve_device
 from .replay import Replay
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -57,11 +59,6 @@ class Optimiser(Protocol):
 
     def step(self, gradients: Sequence[Tensor | None], rate: Tensor) -> None:
         """Move the parameters, given each one's gradient and the learning rate as a tensor on their device."""
-
-
-def default_device() -> torch.device:
-    """The GPU where there is one."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
