@@ -1,4 +1,5 @@
 import struct
+import tracemalloc
 import zlib
 
 import imagecodecs
@@ -51,6 +52,8 @@ ENCODINGS = {
     "float.tif": (tiff(RGB / 255, photometric="rgb"), expected(RGB)),
     "really a png.jpg": (pillow(RGB, format="PNG"), expected(RGB)),
     "really a tiff.png": (pillow(RGB, format="TIFF"), expected(RGB)),
+    "broken exif.png": (pillow(RGB, exif=b"Exif\0\0not a directory"), expected(RGB)),
+    "broken exif.webp": (pillow(RGB, lossless=True, exif=b"Exif\0\0not a directory"), expected(RGB)),
     "grey as colour.png": (pillow(GREY, "RGB"), expected(GREY)),
     "grey alpha.png": (pillow(GREY, "LA"), expected(GREY)),
     "palette.png": (pillow(GREY, "P"), expected(GREY)),
@@ -113,11 +116,12 @@ def test_exif_orientation_is_applied(orientation, tmp_path):
     np.testing.assert_allclose(*(read_image(tmp_path / name).pixels for name in ("plain.tif", "jpeg.tif")), atol=0.03)
 
 
-def huge_png(side):
-    def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+def chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
+
+def huge_png(width, height):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0))
     return lambda path: path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b"") + chunk(b"IEND", b""))
 
 
@@ -126,8 +130,16 @@ REFUSED = {
     "text.jpg": (lambda path: path.write_text("not found"), "damaged"),
     "nan.tif": (tiff(np.full(GREY.shape, np.nan)), "nothing but missing"),
     "complex.tif": (tiff(GREY.astype(np.complex64)), "complex64"),
-    "large.png": (huge_png(10_000), "limit"),
-    "vast.png": (huge_png(100_000), "limit"),
+    "large.png": (huge_png(10_000, 10_000), "limit"),
+    "vast.png": (huge_png(100_000, 100_000), "limit"),
+    "thin.png": (huge_png(2, 20_000_000), "1,000,000 pixels a side"),
+    "scan.dcm": (lambda path: path.write_bytes(bytes(128) + b"DICM" + bytes(99)), "DICOM files are not supported"),
+    "scan.tif": (lambda path: path.write_bytes(b"II*\0" + bytes(124) + b"DICM" + bytes(99)), "DICOM"),
+    "sky.png": (lambda path: path.write_bytes(b"SIMPLE  =                    T".ljust(2880)), "FITS"),
+    "phone.jpg": (lambda path: path.write_bytes(b"\0\0\0\x18ftypheic" + bytes(99)), "HEIC"),
+    "figure.png": (pillow(RGB, format="PDF"), "PDF"),
+    "wavelets.jpg": (lambda path: path.write_bytes(imagecodecs.jpeg2k_encode(RGB)), "JPEG 2000"),
+    "CELLS.DM4": (lambda path: path.write_bytes(bytes(99)), "Gatan"),
     "large.tif": (tiff(None, shape=(10_000, 10_000), dtype="uint8"), "limit"),
     "stack.tif": (tiff(np.zeros((70, 80, 80), np.uint8)), "70 channels"),
     "film.tif": (tiff(np.stack([RGB, RGB])), "several images"),
@@ -171,6 +183,33 @@ def test_a_png_with_a_hole_is_refused(name, tmp_path):
         path.write_bytes(whole[:start].ljust(len(whole), b"\0"))  # as a download into a reserved file leaves it
         with pytest.raises(ValueError, match="damaged"):
             read_image(path)
+
+
+@pytest.mark.parametrize(("samples", "declared"), [(1, 4095), (16, None), (90, None)], ids=["low", "high", "bright"])
+def test_a_png_declares_its_depth_only_if_it_was_not_stretched(samples, declared, tmp_path):
+    samples = DEEP[..., 0] // 3 * np.uint16(samples)
+    whole = imagecodecs.png_encode(samples)
+    (tmp_path / "a.png").write_bytes(whole[:33] + chunk(b"sBIT", bytes([12])) + whole[33:])
+    picture = read_image(tmp_path / "a.png")
+    assert (picture.full, picture.declared) == (65535, declared)
+    np.testing.assert_array_equal(picture.samples[0], samples)
+
+
+@pytest.mark.parametrize("shape", [(2, 300_000), (300_000, 2), (700, 20_000)])
+def test_a_long_image_is_fitted_rightly_in_memory_that_follows_its_size(shape):
+    along = np.argmax(shape)
+    ramp = np.broadcast_to(np.linspace(0, 1, max(shape), dtype=np.float32), (1, min(shape), max(shape)))
+    image = np.ascontiguousarray(ramp if along else ramp.swapaxes(1, 2))
+    tracemalloc.start()
+    square = fit_square(image, 256)[0]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 * image.nbytes
+    # Across the ramp, the differences from the ground add up to the thickness of the image.
+    sums = (square.astype(float) - 0.5).sum(axis=1 - along)
+    thickness = min(shape) / max(shape) * 256
+    line = ((np.arange(256) + 0.5) / 256 - 0.5) * thickness
+    np.testing.assert_allclose(sums[1:-1], line[1:-1], atol=1e-3 * thickness + 1e-5)
 
 
 @given(st.integers(1, 50), st.integers(1, 50), st.integers(8, 33))

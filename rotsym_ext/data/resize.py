@@ -1,10 +1,20 @@
 """Fit images of any shape into one square."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
 _STRIP_VALUES = 2**19  # a strip of an image stays in the cache while it is converted and filtered
+_BLOCK_LENGTH = 2**13  # longer axes have their taps in several blocks, each without its rows of zeros
+
+
+class _Block(NamedTuple):
+    """Part of a banded matrix: the taps by which some pixels of an axis reach some pixels of the square."""
+
+    targets: slice
+    sources: slice
+    taps: np.ndarray
 
 
 def fit_square(pixels: np.ndarray, side: int) -> np.ndarray:
@@ -20,21 +30,28 @@ def fit_square(pixels: np.ndarray, side: int) -> np.ndarray:
     if row_step < column_step:  # strips follow the order in memory
         return fit_square(pixels.swapaxes(1, 2), side).swapaxes(1, 2).copy()
     border = np.concatenate([pixels[:, 0], pixels[:, -1], pixels[..., 0], pixels[..., -1]], axis=1, dtype=np.float32)
-    ground = np.median(border, axis=1)[:, None, None]
+    ground = np.median(border, axis=1, overwrite_input=True)[:, None, None]
     order = (1, 2, 0) if channel_step < column_step else (1, 0, 2)
     rows = pixels.transpose(order)
     # Filtering only the differences from the ground keeps a plain image exactly plain.
     ground_row = np.broadcast_to(ground, pixels.shape).transpose(order)[0].copy()
-    taps, count = _taps(height, side, max(height, width)), max(_STRIP_VALUES // ground_row.size, 1)
-    shrunk = np.zeros((side, ground_row.size), dtype=np.float32)
-    for start in range(0, height, count):
-        strip = rows[start : start + count].astype(np.float32, order="C")
-        strip -= ground_row
-        reached = np.flatnonzero(taps[:, start : start + count].any(axis=1))
-        reach = slice(reached[0], reached[-1] + 1)
-        shrunk[reach] += taps[reach, start : start + count] @ strip.reshape(len(strip), -1)
-    planes = shrunk.reshape(side, *ground_row.shape).transpose(np.argsort(order)).reshape(-1, width)
-    return (planes @ _taps(width, side, max(height, width)).T).reshape(channels, side, side) + ground
+    down, across = _taps(height, side, max(height, width)), _taps(width, side, max(height, width))
+    top, bottom = down[0].targets.start, down[-1].targets.stop  # the other rows of the square are ground
+    count = max(_STRIP_VALUES // ground_row.size, 1)
+    shrunk = np.zeros((bottom - top, ground_row.size), dtype=np.float32)
+    for targets, sources, taps in down:
+        block, sums = rows[sources], shrunk[targets.start - top : targets.stop - top]
+        for start in range(0, len(block), count):
+            strip = block[start : start + count].astype(np.float32, order="C")
+            strip -= ground_row
+            reach = _reach(taps[:, start : start + count]) if len(block) > count else slice(None)
+            sums[reach] += taps[reach, start : start + count] @ strip.reshape(len(strip), -1)
+    planes = shrunk.reshape(-1, *ground_row.shape).transpose(np.argsort(order)).reshape(-1, width)
+    square = np.zeros((channels, side, side), dtype=np.float32)
+    for targets, sources, taps in across:
+        square[:, top:bottom, targets] += (planes[:, sources] @ taps.T).reshape(channels, bottom - top, -1)
+    square += ground
+    return square
 
 
 def source_position(position: float, side: int, length: int, longest: int) -> float:
@@ -47,12 +64,28 @@ def square_position(position: np.ndarray, side: int, length: int, longest: int) 
     return (position - (length - 1) / 2) * (side / longest) + (side - 1) / 2
 
 
+def _reach(taps: np.ndarray) -> slice:
+    """The rows from the first to the last that is not zero."""
+    reached = np.flatnonzero(taps.any(axis=1))
+    return slice(reached[0], reached[-1] + 1) if len(reached) else slice(0)
+
+
 @functools.lru_cache(maxsize=4)
-def _taps(length: int, side: int, longest: int) -> np.ndarray:
-    """(side, length): an anti-aliasing triangle filter. Each row sums to the share of it that the image covers."""
+def _taps(length: int, side: int, longest: int) -> list[_Block]:
+    """An anti-aliasing triangle filter, (side, length). Each row sums to the share of it that the image covers."""
     step = longest / side
-    centres = (np.arange(side, dtype=np.float32) - (side - 1) / 2) * step
-    sources = np.arange(length, dtype=np.float32) - (length - 1) / 2
-    taps = np.maximum(1 - np.abs(sources - centres[:, None]) / max(step, 1), 0)
+    radius = max(step, 1)
+    centres = (np.arange(side) - (side - 1) / 2) * step
     covered = np.clip((length / 2 - np.abs(centres)) / step + 0.5, 0, 1)
-    return taps * (covered / np.maximum(taps.sum(axis=1), 1e-9))[:, None]
+    blocks, totals = [], np.zeros(side)
+    for start in range(0, length, _BLOCK_LENGTH):
+        sources = np.arange(start, min(start + _BLOCK_LENGTH, length)) - (length - 1) / 2
+        targets = _reach(((sources[0] - radius < centres) & (centres < sources[-1] + radius))[:, None])
+        taps = np.abs((sources / radius).astype(np.float32) - (centres[targets, None] / radius).astype(np.float32))
+        taps = np.maximum(1 - taps, 0)
+        totals[targets] += taps.sum(axis=1)
+        blocks.append(_Block(targets, slice(start, start + len(sources)), taps))
+    scales = (covered / np.maximum(totals, 1e-9)).astype(np.float32)
+    for targets, _, taps in blocks:
+        taps *= scales[targets, None]
+    return blocks
