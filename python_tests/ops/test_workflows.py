@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import rotsym_ext as rs
-from rotsym_ext.ops import functional, library
+from rotsym_ext.ops import library
 
 ROOT = Path(__file__).parents[2]
 
@@ -134,6 +134,63 @@ def test_autocast_keeps_the_op_in_float32(device, dtype):
     assert_close(outputs_and_gradients(compiled, model, images), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_under_autocast_equals_eager(device, dtype, strict):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = make_model(device)
+
+        def forward(self, images):
+            maps = self.layers[0](images)
+            return self.layers[2](self.layers[1](maps)) + rs.rotate(maps, 3).mean()
+
+    model, images = Model(), make_images(device=device)
+    exported = torch.export.export(model, (images,), strict=strict).module()
+    with torch.autocast(device.type, dtype):
+        got, expected = (outputs_and_gradients(one, one, images) for one in (exported, model))
+    assert_close(got, expected, rtol=0, atol=0 if device.type == "cpu" else 0.1)  # a GPU adds the maps' in any order
+
+
+@pytest.mark.parametrize("kind", ["DenseHeadCNN", "MaxHeadCNN", "QuarterTurnCNN", "MultiAngleCNN"])
+def test_exported_classifiers_under_autocast(device, kind):
+    model = getattr(rs.nn, kind)([3], [3], 1, 4, generator=torch.Generator().manual_seed(0)).to(device)
+    images = make_images(device=device)[:, :1]
+    exported = torch.export.export(model, (images,)).module()
+    with torch.autocast(device.type):
+        for batch in (images, images.to(torch.get_autocast_dtype(device.type))):
+            assert_close(exported(batch), model(batch), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_the_registered_ops_under_autocast(device, dtype):
+    images, *parameters = Case().inputs(torch.promote_types(dtype, torch.float32), device)
+    images, views = images.to(dtype), ([0.0, 30.0], False, True, 0.0)
+    options, needed = (*views, 0, [1, 1], 1, False), [False] + [True] * 5
+
+    def results(inputs):
+        values, indices = library.FUSED(inputs, *options)
+        turned = library.ROTATE(images, *views)
+        grads = library.FUSED_BACKWARD(values, indices, inputs, needed, *options)
+        return values, indices, grads, turned, library.ROTATE_BACKWARD(torch.ones_like(turned), 12, 12, *views)
+
+    expected = results([images.to(parameters[0].dtype), *parameters])
+    with torch.autocast(device.type):
+        assert_close(results([images, *parameters]), expected, rtol=0, atol=0)
+
+
+def test_second_derivatives_under_autocast_keep_float32(device):
+    def second():
+        inputs = [x.requires_grad_() for x in Case().inputs(device=device)]
+        (slopes,) = torch.autograd.grad(Case().fused(*inputs).values.sum(), inputs[0], create_graph=True)
+        return torch.autograd.grad(slopes.square().sum(), inputs[1:3])
+
+    expected = second()
+    with torch.autocast(device.type):
+        assert_close(second(), expected)
+
+
 def test_weights_changed_in_place_take_effect_at_once(device):
     case = Case((16, 4, 20, 20), (8, 8))
     inputs = case.inputs(device=device)
@@ -194,21 +251,6 @@ def test_shapes_on_the_meta_device():
     case = Case(options={"per_view": True, "flip": True})
     values, indices = case.fused(*case.inputs(device="meta"))
     assert (values.shape, indices.shape) == ((2, 16, 2), (2, 16, 2, 3))
-
-
-def test_a_build_without_cuda_kernels_warns_once(monkeypatch, recwarn):
-    monkeypatch.delitem(library.BACK_ENDS, "cuda", raising=False)
-    functional._warn_without_cuda_kernels.cache_clear()
-    case = Case()
-    inputs = case.inputs(torch.float64, "cuda" if torch.cuda.is_available() else "cpu")
-    options = library.as_options(([0.0, 45.0], False, True, 0.0, 0, [1, 1], 1, False))
-    for _ in range(2):
-        assert_close(
-            functional._run(inputs, options, "cuda"),
-            library.FUSED([x.cpu() for x in inputs], *options),
-            check_device=False,
-        )
-    assert ["nvcc" in str(warning.message) for warning in recwarn] == [True]
 
 
 def test_importing_loads_the_ops_and_nothing_heavy():

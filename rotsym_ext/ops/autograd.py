@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import library, reference
+from . import fallback, library
 from .library import FUSED, FUSED_BACKWARD, LIBRARY, ROTATE, ROTATE_BACKWARD, as_options, as_views, below_autograd
 from .options import Options, Views
 
@@ -109,10 +109,10 @@ class FusedBackward(_Function):
         indices, *primals = ctx.saved_tensors
 
         def gradients(grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-            grads = torch.func.vjp(lambda *x: reference.values_at(x, indices, ctx.options), *inputs)[1](grad)
-            return tuple(one for one, need in zip(grads, ctx.needed, strict=True) if need)
+            return fallback.gradients(grad, indices, inputs, ctx.needed, ctx.options)
 
-        return None, None, None, *torch.func.vjp(gradients, *primals)[1](outer)
+        with torch.autocast(indices.device.type, enabled=False):
+            return None, None, None, *torch.func.vjp(gradients, *primals)[1](outer)
 
 
 def forward_mode() -> bool:

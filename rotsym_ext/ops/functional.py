@@ -1,33 +1,31 @@
 """The public functions, and the choice between the kernels and plain PyTorch."""
 
-import functools
-import warnings
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from . import autograd, reference
+from .back_ends import KERNELS, has_kernels
 from .checks import join_inputs
-from .library import BACK_ENDS, FUSED, ROTATE
+from .library import FUSED, ROTATE
 from .options import Angles, Fill, Options, parse_options, parse_views
 from .reference import Maxima
 
 
-@functools.cache
-def _warn_without_cuda_kernels() -> None:
-    warnings.warn(
-        "rotsym_ext was built without CUDA kernels, so CUDA tensors take the slow plain-PyTorch path. To get "
-        "the kernels, put the CUDA toolkit's nvcc on PATH and install again with ROTSYM_CUDA=on.",
-        stacklevel=4,
-    )
+def _needs_plain_torch(device: torch.device) -> bool:
+    """The registered ops serve neither ONNX, nor forward mode, nor torch.func transforms within compiled code.
 
-
-def _needs_plain_torch() -> bool:
-    """The registered ops serve neither ONNX, nor forward mode, nor torch.func transforms within compiled code."""
+    Without kernels they would serve, but autograd and the compiler do better on the reference itself.
+    """
     if torch.compiler.is_compiling():
-        return torch.onnx.is_in_onnx_export() or torch._C._are_functorch_transforms_active()
-    return torch.jit.is_tracing() or autograd.forward_mode()
+        if torch.onnx.is_in_onnx_export() or torch._C._are_functorch_transforms_active():
+            return True
+        if torch.compiler.is_exporting():  # the program may run on another GPU, so the ops choose when it does
+            return device.type not in KERNELS
+    elif torch.jit.is_tracing() or autograd.forward_mode():
+        return True
+    return not has_kernels(device)
 
 
 def rotate(images: Tensor, angles: Angles = 8, *, flip: bool = False, expand: bool = True, fill: Fill = 0.0) -> Tensor:
@@ -41,7 +39,7 @@ def rotate(images: Tensor, angles: Angles = 8, *, flip: bool = False, expand: bo
     """
     if not isinstance(images, Tensor):
         raise TypeError(f"images must be a tensor, got {type(images).__name__}")
-    if images.device.type not in BACK_ENDS or _needs_plain_torch():
+    if _needs_plain_torch(images.device):
         return reference.rotate(images, angles, flip=flip, expand=expand, fill=fill)
     views = parse_views(angles, flip, expand, fill)
     return ROTATE(images, *views) if torch.compiler.is_compiling() else autograd.rotate(views, images)
@@ -85,17 +83,14 @@ def rotate_conv_max(
         # Half-precision scores would tie and move the winners, so the op keeps float32 under autocast.
         inputs = [x.float() if x.dtype in (torch.float16, torch.bfloat16) else x for x in inputs]
         with torch.autocast(device, enabled=False):
-            return _run(inputs, options, device)
-    return _run(inputs, options, device)
+            return _run(inputs, options)
+    return _run(inputs, options)
 
 
-def _run(inputs: list[Tensor], options: Options, device: str) -> Maxima:
-    compiling = torch.compiler.is_compiling()
-    if device not in BACK_ENDS or _needs_plain_torch():
-        if device == "cuda" and device not in BACK_ENDS and not compiling:
-            _warn_without_cuda_kernels()
+def _run(inputs: list[Tensor], options: Options) -> Maxima:
+    if _needs_plain_torch(inputs[0].device):
         return reference.maxima(inputs, options)
-    return Maxima(*(FUSED(inputs, *options) if compiling else autograd.fused(options, inputs)))
+    return Maxima(*(FUSED(inputs, *options) if torch.compiler.is_compiling() else autograd.fused(options, inputs)))
 
 
 def score_maps(

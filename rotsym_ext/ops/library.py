@@ -6,24 +6,16 @@ The fused ops take their tensors as one list: images, each layer's weight, each 
 import functools
 import operator
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from .. import _native
-from . import cpu
+from .back_ends import KERNELS, back_end
 from .checks import check_shapes, check_tensors
 from .options import Options, Views
 from .plan import check_winners, checked_plan, turned_shape, values_shape
-
-BACK_ENDS: dict[str, ModuleType] = {"cpu": cpu}
-if _native.cuda_architectures:
-    from . import cuda
-
-    BACK_ENDS["cuda"] = cuda
 
 _VIEWS = "float[] angles, bool flip, bool expand, float? fill"
 _OPTIONS = f"{_VIEWS}, int bound, int[] strides, int groups, bool per_view"
@@ -52,13 +44,9 @@ def as_options(fields: Sequence[Any]) -> Options:
     return Options(tuple(angles), flip, expand, fill, bound, tuple(strides), groups, per_view)
 
 
-def _back_end(tensor: Tensor) -> ModuleType:
-    return BACK_ENDS["cuda" if tensor.is_cuda else "cpu"]
-
-
 def _rotate(images: Tensor, *fields: Any) -> Tensor:
     check_tensors([images])
-    return _back_end(images).rotate(images, as_views(fields))
+    return back_end(images.device).rotate(images, as_views(fields))
 
 
 def _rotate_backward(grad: Tensor, height: int, width: int, *fields: Any) -> Tensor:
@@ -66,11 +54,11 @@ def _rotate_backward(grad: Tensor, height: int, width: int, *fields: Any) -> Ten
     views, shape = as_views(fields), torch.Size([grad.shape[0], grad.shape[2], height, width])
     if grad.shape != turned_shape(shape, views):
         raise ValueError(f"expected a gradient of shape {turned_shape(shape, views)}, got {tuple(grad.shape)}")
-    return _back_end(grad).rotate_backward(grad, shape, views)
+    return back_end(grad.device).rotate_backward(grad, shape, views)
 
 
 def _forward(inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
-    return _back_end(inputs[0]).forward(checked_plan(inputs, options), inputs, options)
+    return back_end(inputs[0].device).forward(checked_plan(inputs, options), inputs, options)
 
 
 def _backward(
@@ -78,15 +66,18 @@ def _backward(
 ) -> list[Tensor]:
     plan = checked_plan(inputs, options)
     check_winners(grad, indices, inputs, options)
-    return _back_end(grad).backward(plan, grad, indices, inputs, needed, options)
+    return back_end(grad.device).backward(plan, grad, indices, inputs, needed, options)
 
 
-_KEYS = [device.upper() for device in BACK_ENDS]
+_KEYS = [device.upper() for device in KERNELS]
 for _key in _KEYS:
     LIBRARY.impl(ROTATE, _rotate, _key)
     LIBRARY.impl(ROTATE_BACKWARD, _rotate_backward, _key)
     LIBRARY.impl(FUSED, lambda inputs, *fields: _forward(inputs, as_options(fields)), _key)
     LIBRARY.impl(FUSED_BACKWARD, lambda g, i, x, needed, *fields: _backward(g, i, x, needed, as_options(fields)), _key)
+    # Autocast leaves `rotate` and its transpose alone, as they only move pixels.
+    for _op in (FUSED, FUSED_BACKWARD):
+        torch.library.register_autocast(_op, _key.lower(), torch.float32, lib=LIBRARY)
 
 # As bits, the dispatch keys that stand between no call below autograd and its kernel.
 _PLAIN_KEYS = functools.reduce(

@@ -1,0 +1,55 @@
+"""The registered ops by the reference, for a GPU without kernels. It takes and gives what the other back ends do."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from . import reference
+from .cpu import dense, narrowed
+from .options import Options, Views
+
+
+def forward(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        values, indices = reference.maxima(dense(inputs), options)
+    return narrowed(values, inputs[0].dtype).contiguous(), indices.contiguous()
+
+
+def gradients(
+    grad: Tensor, indices: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool], options: Options
+) -> tuple[Tensor, ...]:
+    """For the inputs that are `needed`, at known winners. torch.func also works below autograd, where ops run."""
+
+    def values(*chosen: Tensor) -> Tensor:
+        rest = iter(chosen)
+        merged = [next(rest) if need else tensor for tensor, need in zip(inputs, needed, strict=True)]
+        return reference.values_at(merged, indices, options)
+
+    chosen = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+    return torch.func.vjp(values, *chosen)[1](grad) if chosen else ()
+
+
+def backward(
+    plan: _native.Plan,
+    grad: Tensor,
+    indices: Tensor,
+    inputs: Sequence[Tensor],
+    needed: Sequence[bool],
+    options: Options,
+) -> list[Tensor]:
+    grad, *data = dense([grad, *inputs])
+    with torch.autocast(grad.device.type, enabled=False):
+        grads = gradients(grad, indices, data, needed, options)
+    return [narrowed(tensor, inputs[0].dtype).contiguous() for tensor in grads]
+
+
+def rotate(images: Tensor, views: Views) -> Tensor:
+    return reference.turn(images, views).contiguous()
+
+
+def rotate_backward(grad: Tensor, shape: torch.Size, views: Views) -> Tensor:
+    (data,) = dense([grad])
+    (images,) = torch.func.vjp(lambda images: reference.turn(images, views), data.new_zeros(shape))[1](data)
+    return narrowed(images, grad.dtype).contiguous()
