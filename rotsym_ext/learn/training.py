@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -126,10 +127,10 @@ def train(
     size = min(recipe.batch_size, count)
     steps = math.ceil(recipe.epochs * count / size)
     batches = _batches(count, size, shuffler, device)
-    run = Replay(step, generator) if device.type == "cuda" else step
+    runner = closing(Replay(step, generator)) if device.type == "cuda" else nullcontext(step)
     history = torch.empty(steps, device=device)
     model.train()
-    with torch.enable_grad():
+    with torch.enable_grad(), runner as run:
         for index in track(range(steps), label):
             rate.fill_(recipe.rate((index + 0.5) / steps))
             history[index] = run(next(batches))
