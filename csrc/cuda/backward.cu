@@ -24,10 +24,8 @@ void backward(const Schedule& schedule, const Arguments& arguments, const Terms&
                    workspace + schedule.workspace.scratch,
                    grads.images,
                    terms};
-  const bool global = schedule.storage == Storage::global;
-  const Grid grid{schedule.blocks, schedule.threads, global ? 0 : schedule.arena_size * schedule.quad_bytes(),
-                  schedule.request.card.early_starts};
-  if (schedule.request.doubles || global) {
+  const Grid grid{schedule.blocks, schedule.threads, schedule.shared_bytes(), schedule.request.card.early_starts};
+  if (schedule.request.doubles || schedule.storage == Storage::global) {
     launch_general_backward(schedule, grid, queue, p);
   } else {
     launch(schedule.tensor_cores ? backward_kernel<TensorEngine<true>, true> : backward_kernel<FmaEngine<float>, true>,

@@ -41,7 +41,8 @@ std::pair<Window, std::vector<Padding>> band(const Plan& plan, Pair rows) {
 void bind_schedules(py::module_& module) {
   py::class_<Card>(module, "Card", py::module_local())
       .def(py::init<int, int, bool, bool>(), py::arg("multiprocessors"), py::arg("shared_bytes"),
-           py::arg("tensor_cores"), py::arg("early_starts") = false);
+           py::arg("tensor_cores"), py::arg("early_starts") = false)
+      .def_readonly("tensor_cores", &Card::tensor_cores);
   module.def("describe_card", &describe_card);
 
   py::enum_<Storage>(module, "Storage", py::module_local())
@@ -64,6 +65,7 @@ void bind_schedules(py::module_& module) {
       .def_readonly("by_winner", &Schedule::by_winner)
       .def_readonly("storage", &Schedule::storage)
       .def_property_readonly("cell", [](const Schedule& s) { return Pair{s.problem.cell.rows, s.problem.cell.cols}; })
+      .def_property_readonly("shared_bytes", &Schedule::shared_bytes)
       .def_property_readonly("workspace_bytes", [](const Schedule& s) { return s.workspace.size; })
       .def_property_readonly(
           "terms",
@@ -71,6 +73,7 @@ void bind_schedules(py::module_& module) {
       .def("products", &count_products);
   module.def("schedule_forward", &schedule_forward);
   module.def("schedule_backward", &schedule_backward);
+  module.def("uses_tf32", &uses_tf32);
   module.def("cudnn_clocks", &cudnn_clocks);
 }
 
@@ -123,6 +126,10 @@ void bind_cudnn_route(py::module_& module) {
   module.def("pad_filters",
              [](const Plan& plan, bool doubles, const Addresses& inputs, const Addresses& padded,
                 DeviceAndStream where) { pad_filters(plan, Tensors(inputs), Tensors(padded), doubles, queue(where)); });
+  module.def("bias_relu",
+             [](bool doubles, int64_t pixels, int channels, uintptr_t maps, uintptr_t bias, DeviceAndStream where) {
+               bias_relu({pixels, channels, pointer(maps), pointer(bias)}, doubles, queue(where));
+             });
   module.def("key_words", [](const Plan& plan, bool doubles) { return KeyFormat::of(plan, doubles).words; });
   module.def("offer_maxima", [](const Plan& plan, bool doubles, std::pair<int64_t, int64_t> images, Pair views,
                                 Pair groups, Pair rows, uintptr_t scores, uintptr_t keys, DeviceAndStream where) {

@@ -121,7 +121,9 @@ inline double cudnn_layer_clocks(const Layer& layer, double pixels, int groups, 
       0.97 * layer.inputs * layer.stride * layer.stride + (readout ? 1.2 : 1.1) * layer.outputs + 2.6;
   const double fit = layer.outputs % 32 ? 1 : 0.3;  // cuDNN is at its best on multiples of 32
   const double per_clock = tf32 ? 400 / fit : doubles ? 60 : 120;
-  const double pixel = products / per_clock + (doubles ? 2 : 1) * fit * traffic;
+  // Not fitted: the bias and ReLU read and write each output, and an H100 moves 14 bytes a clock per multiprocessor.
+  const double epilogue = readout ? 0 : 2.0 * sizeof(float) * layer.outputs / 14;
+  const double pixel = products / per_clock + (doubles ? 2 : 1) * (fit * traffic + epilogue);
   return pixels * pixel * (groups > 1 ? 1.3 : 1) + 46000.0 * (groups > 1 ? 1.3 : 1) + 5.5 * products / 64;
 }
 

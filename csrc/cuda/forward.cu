@@ -124,7 +124,7 @@ void forward(const Schedule& schedule, const Arguments& arguments, char* workspa
                                               : forward_kernel<FmaEngine<float>>;
   Forward p{prepare(schedule, arguments.inputs, workspace, queue), keys, schedule.stages[0], 0};
   while (p.first_job < schedule.jobs) {
-    const Grid grid{schedule.jobs - p.first_job, schedule.threads, schedule.arena_size * schedule.quad_bytes(), early};
+    const Grid grid{schedule.jobs - p.first_job, schedule.threads, schedule.shared_bytes(), early};
     launch(kernel, "the forward pass", grid, queue, p);
     p.first_job += grid.clamped_blocks();
   }

@@ -37,6 +37,14 @@ struct Scores {
   const void* data;  // (batch, views, rows, cols, groups, heads rounded up to quads)
 };
 
+// A layer's output, which gets its bias and ReLU in place.
+struct Epilogue {
+  int64_t pixels;
+  int channels;      // whole quads
+  void* maps;        // (pixels, channels)
+  const void* bias;  // (channels)
+};
+
 // `workspace` has `schedule.workspace.size` bytes, of any content.
 void forward(const Schedule& schedule, const Arguments& arguments, char* workspace, const Queue& queue);
 
@@ -48,6 +56,8 @@ void turn(const Turning& turning, const std::vector<View>& views, bool doubles, 
 
 // Writes the parameters channels last, with every group's channels rounded up to quads.
 void pad_filters(const Plan& plan, const Tensors& inputs, const Tensors& padded, bool doubles, const Queue& queue);
+
+void bias_relu(const Epilogue& epilogue, bool doubles, const Queue& queue);
 
 // `keys` start as zeros, and then hold each result's best score so far.
 void offer_maxima(const Scores& scores, const KeyFormat& format, void* keys, bool doubles, const Queue& queue);

@@ -86,7 +86,8 @@ class Planner {
     const Cut one_row = make_cut(stages_, scored.rows, &Size::rows, 1);
     const Cut one_col = make_cut(stages_, scored.cols, &Size::cols, 1);
     for (const bool tensor_cores : {false, true}) {
-      if (tensor_cores != forced.tensor_cores.value_or(tensor_cores && tensor_cores_pay())) continue;
+      if (tensor_cores && !request_.card.tensor_cores) continue;  // even if forced: the kernel would trap
+      if (tensor_cores != forced.tensor_cores.value_or(tensor_cores && uses_tf32(plan_, request_))) continue;
       for (int threads = forced.threads ? forced.threads : kWarp; threads <= most_threads(); threads *= 2) {
         trial_.tensor_cores = tensor_cores;
         trial_.threads = threads;
@@ -107,12 +108,6 @@ class Planner {
   int thread_slots() const { return request_.doubles ? kMaxThreads / 2 : kMaxThreads; }
   int quads_for(double bytes) const { return narrow(std::ceil(bytes / trial_.quad_bytes())); }
   double shared_quads() const { return request_.card.shared_bytes / trial_.quad_bytes(); }
-
-  // Narrow networks stay in full precision: they would fill little of a matrix.
-  bool tensor_cores_pay() const {
-    return request_.tf32 && request_.card.tensor_cores && !request_.doubles &&
-           std::any_of(plan_.layers.begin(), plan_.layers.end(), [](const Layer& l) { return l.outputs > kQuad; });
-  }
 
   int resident_blocks(double arena_quads) const {
     const double room = (request_.card.shared_bytes + kReservedSharedBytes) /
@@ -292,6 +287,11 @@ class Planner {
 
 }  // namespace
 
+bool uses_tf32(const Plan& plan, const Request& request) {
+  return request.tf32 && request.card.tensor_cores && !request.doubles &&
+         std::any_of(plan.layers.begin(), plan.layers.end(), [](const Layer& l) { return l.outputs > kQuad; });
+}
+
 std::optional<Schedule> schedule_forward(const Plan& plan, const Request& request) {
   double weights = 0;
   for (const Layer& layer : plan.layers) weights += double(layer.weights());
@@ -318,7 +318,7 @@ double count_products(const Schedule& schedule) {
 }
 
 double cudnn_clocks(const Plan& plan, const Request& request) {
-  const bool tf32 = request.tf32 && request.card.tensor_cores && !request.doubles;
+  const bool tf32 = uses_tf32(plan, request);
   const double views = double(request.batch) * plan.view_count() * plan.groups / request.card.multiprocessors;
   double clocks = 0;
   for (int l = 0; l <= plan.depth(); ++l) {

@@ -67,8 +67,12 @@ struct Schedule {
   int patch_area;    // the most canvas pixels that a job reads
 
   int quad_bytes() const { return request.doubles ? sizeof(Quad<double>) : sizeof(Quad<float>); }
+  int shared_bytes() const { return storage == Storage::global ? 0 : arena_size * quad_bytes(); }
   int64_t results() const { return problem.first_result(request.batch, 0, 0); }
 };
+
+// On either route. Narrow networks stay in full precision: they would fill little of a matrix.
+bool uses_tf32(const Plan& plan, const Request& request);
 
 // Empty if the network does not fit in shared memory.
 std::optional<Schedule> schedule_forward(const Plan& plan, const Request& request);

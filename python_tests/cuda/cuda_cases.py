@@ -22,6 +22,15 @@ def deterministic(mode=True):
         torch.use_deterministic_algorithms(False)
 
 
+@contextmanager
+def tf32_matrix_products():
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
 def exact_inputs(case, dtype=torch.float32, device="cpu"):
     """Small integers, and weights so sparse that every sum is exact, even in TF32. Ties abound."""
     inputs = case.inputs(dtype, integers=True)

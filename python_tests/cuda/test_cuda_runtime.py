@@ -1,12 +1,16 @@
 """What only a real GPU shows: streams, graphs, determinism, huge grids and offsets, and the choice of route."""
 
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cuda_cases import deterministic
-from op_cases import Case
+from cuda_cases import deterministic, tf32_matrix_products
+from emulation import On
+from op_cases import Case, assert_matches_reference
 from torch.testing import assert_close
+
+from rotsym_ext.ops.cuda_device import gpu_at
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -106,6 +110,17 @@ def test_tf32_follows_torchs_flag_and_spares_narrow_networks():
 
     assert not changes(CASES["narrow"])
     assert changes(CASES["tensor cores"]) == (torch.cuda.get_device_capability() >= (8, 0))
+
+
+@pytest.mark.parametrize("cudnn_route", [False, True])
+@pytest.mark.parametrize("why", ["narrow", "cuDNN is off", "override"])
+def test_full_float32_where_it_is_promised(monkeypatch, cudnn_route, why):
+    case = Case((4, 32, 32, 32), (4, 4) if why == "narrow" else (32, 32), (5, 3), 4, {"angles": 2})
+    gpu = dataclasses.replace(gpu_at(torch.cuda.current_device()), cudnn=cudnn_route)
+    if why == "override":
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    with torch.backends.cudnn.flags(enabled=why != "cuDNN is off", allow_tf32=True), tf32_matrix_products():
+        assert_matches_reference(On(gpu, case), case.inputs(device="cuda"))
 
 
 def test_offsets_past_32_bits():

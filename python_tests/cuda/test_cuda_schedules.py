@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cuda_cases import BUSY, assert_exact, deterministic, exact_inputs, random_schedule
-from emulation import Emulator, On, build, options_of, overrides_of
+from emulation import On, options_of, overrides_of
 from op_cases import Case, assert_matches_reference
 from torch.testing import assert_close
 
@@ -21,13 +21,10 @@ class Real:
 
     def gpu(self, cudnn=False, shared_bytes=None, **overrides):
         found = gpu_at(torch.cuda.current_device())
-        card = found.kernels.Card(2, shared_bytes, True) if shared_bytes else found.card
+        if overrides.get("tensor_cores") and not found.card.tensor_cores:
+            pytest.skip("needs TF32")
+        card = found.kernels.Card(2, shared_bytes, found.card.tensor_cores) if shared_bytes else found.card
         return Gpu(found.kernels, card, overrides_of(found.kernels, **overrides), cudnn)
-
-
-@pytest.fixture(scope="module")
-def emulator():
-    return Emulator(build())
 
 
 @pytest.fixture(params=["emulated", "emulated-reversed", "on-gpu"])
@@ -111,6 +108,17 @@ def test_non_finite_pixels(machine, route, poison):
     inputs[0][0, 1, 4, 6] = poison
     got = On(machine.gpu(tensor_cores=route == "tensor", cudnn=route == "cudnn"), case).fused(*inputs)
     assert not got.values[0].isfinite().any()
+    assert_close(got, case.plain(*[x.cpu() for x in inputs]), rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+@pytest.mark.parametrize("route", ["fma", "tensor", "cudnn"])
+@pytest.mark.parametrize("poisoned", range(1, 6))
+def test_a_nan_among_the_parameters(machine, route, poisoned):
+    case = Case((1, 3, 6, 6), (5, 2), (3, 1), 2, {"angles": 2})
+    inputs = exact_inputs(case, device=machine.device)
+    inputs[poisoned].view(-1)[-1] = float("nan")
+    got = On(machine.gpu(tensor_cores=route == "tensor", cudnn=route == "cudnn"), case).fused(*inputs)
+    assert got.values[0, -1].isnan()
     assert_close(got, case.plain(*[x.cpu() for x in inputs]), rtol=0, atol=0, equal_nan=True, check_device=False)
 
 

@@ -2,7 +2,7 @@
 
 It works through the images, views and rows in chunks of bounded size, channels last. Each layer computes only what
 the bound needs, and nothing is kept for the backward pass. Our own kernels turn the images, round all channels up to
-quads, and take the maxima.
+quads, apply each bias and ReLU, and take the maxima.
 """
 
 import bisect
@@ -30,14 +30,32 @@ def _spans(begin: int, end: int, most: int) -> Iterator[tuple[int, int]]:
     return ((first, min(first + most, end)) for first in range(begin, end, most))
 
 
-def _layer(maps: Tensor, weight: Tensor, bias: Tensor, stride: int, padding: Sequence[int], groups: int) -> Tensor:
+def _convolve(maps: Tensor, weight: Tensor, stride: int, padding: Sequence[int], groups: int, tf32: bool) -> Tensor:
+    """Channels last, in the given precision, and by the same deterministic algorithm in every process."""
     left, right, top, bottom = padding
     # cuDNN pads both sides alike. Padding that is too short to give one more output does no harm.
     if not (0 <= left - right < stride and 0 <= top - bottom < stride):
         maps, top, left = F.pad(maps, padding), 0, 0
-    if maps.dtype is torch.float32 and torch.backends.cudnn.is_acceptable(maps):
-        return torch.cudnn_convolution_relu(maps, weight, bias, (stride, stride), (top, left), (1, 1), groups)
-    return F.conv2d(maps, weight, bias, stride, (top, left), groups=groups).relu_()
+    dtype, cudnn = maps.dtype, torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()
+    if not (cudnn or tf32) and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        maps, weight = maps.double(), weight.double()  # cuBLAS then does the work, and obeys that setting alone
+    # Unlike conv2d, this takes as arguments the flags that are otherwise the whole process's.
+    maps = torch._convolution(
+        maps,
+        weight,
+        bias=None,
+        stride=(stride, stride),
+        padding=(top, left),
+        dilation=(1, 1),
+        transposed=False,
+        output_padding=(0, 0),
+        groups=groups,
+        benchmark=False,
+        deterministic=True,
+        cudnn_enabled=cudnn,
+        allow_tf32=tf32,
+    )
+    return maps.to(dtype).contiguous(memory_format=torch.channels_last)
 
 
 def _in_quads(channels: int) -> int:
@@ -81,6 +99,7 @@ def forward(
     kernels, groups, view_total = gpu.kernels, options.groups, view_count(options)
     images, weights, biases, readout = split_inputs(padded := _padded(inputs, groups))
     doubles, channels = images.dtype is torch.float64, weights[0].shape[1]
+    tf32 = gpu.uses_tf32(plan, images)
 
     def launch(kernel: Callable[..., None], *arguments: Any) -> None:
         gpu.launch(kernel, images, plan, doubles, *arguments)
@@ -95,8 +114,11 @@ def forward(
             maps = images.new_empty((end - first) * (views[1] - views[0]), *band.window.shape, channels)
             launch(kernels.turn, end - first, views, band.window, images[first].data_ptr(), maps.data_ptr())
             maps = maps.permute(0, 3, 1, 2)
-            for r, layer in enumerate(zip(weights, biases, options.strides, band.paddings, strict=True)):
-                maps = _layer(maps, *layer, groups if r else 1)
-            maps = F.conv2d(maps, readout, groups=groups).permute(0, 2, 3, 1).contiguous()
+            layers = zip(weights, biases, options.strides, band.paddings, strict=True)
+            for r, (weight, bias, stride, padding) in enumerate(layers):
+                maps = _convolve(maps, weight, stride, padding, groups if r else 1, tf32)
+                size = maps.numel() // len(bias), len(bias)
+                gpu.launch(kernels.bias_relu, images, doubles, *size, *addresses([maps, bias]))
+            maps = _convolve(maps, readout, 1, (0, 0, 0, 0), groups, tf32)
             launch(kernels.offer_maxima, (first, end), views, (0, groups), band.rows, *addresses([maps, keys]))
     launch(kernels.read_maxima, values.numel(), *addresses([keys, values, indices]))

@@ -1,6 +1,7 @@
 """A GPU as the kernels see it, and the schedules that they follow on it."""
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,30 +29,39 @@ class Gpu:
 
     def forward_schedule(self, plan: _native.Plan, images: Tensor) -> Any:
         """None where the pass should go through cuDNN."""
-        return _forward_schedule(self, plan, *_needs(images))
+        return _forward_schedule(self, plan, torch.backends.cudnn.enabled, *_needs(images))
 
     def backward_schedule(self, plan: _native.Plan, images: Tensor) -> Any:
         return _backward_schedule(self, plan, *_needs(images))
 
+    def uses_tf32(self, plan: _native.Plan, images: Tensor) -> bool:
+        return self.kernels.uses_tf32(plan, self.kernels.Request(self.card, *_needs(images), self.overrides))
+
 
 @functools.cache
 def gpu_at(index: int) -> Gpu:
+    """Raises RuntimeError where the kernels do not load."""
     with torch.cuda.device(index):
         return Gpu(_native.cuda, _native.cuda.describe_card(index), _native.cuda.Overrides())
 
 
 def _needs(images: Tensor) -> tuple[int, bool, bool]:
     """The batch size, whether in float64, and whether torch's own convolutions may use TF32."""
-    return images.shape[0], images.dtype is torch.float64, torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    tf32 = (
+        torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+        and torch.backends.cudnn.enabled  # that setting is cuDNN's alone
+        and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"  # which NVIDIA's libraries obey above all settings
+    )
+    return images.shape[0], images.dtype is torch.float64, tf32
 
 
 @functools.lru_cache(maxsize=256)
-def _forward_schedule(gpu: Gpu, plan: _native.Plan, *needs: Any) -> Any:
+def _forward_schedule(gpu: Gpu, plan: _native.Plan, cudnn_enabled: bool, *needs: Any) -> Any:
     request = gpu.kernels.Request(gpu.card, *needs, gpu.overrides)
     schedule = None if gpu.cudnn else gpu.kernels.schedule_forward(plan, request)
-    if schedule is not None and gpu.cudnn is None and gpu.kernels.cudnn_clocks(plan, request) < schedule.clocks:
-        return None
-    return schedule
+    if schedule is None or gpu.cudnn is not None or not cudnn_enabled:
+        return schedule
+    return None if gpu.kernels.cudnn_clocks(plan, request) < schedule.clocks else schedule
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,7 @@
+import pytest
+from emulation import Emulator, build
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    return Emulator(build())
