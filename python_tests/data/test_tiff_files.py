@@ -238,10 +238,12 @@ def test_a_file_of_an_ome_set_gives_its_own_planes(order, across, count, renamed
         np.testing.assert_array_equal(read_image(path).samples, BANDS[3 : 3 + count])
 
 
-def test_a_jpeg_pyramid_gives_its_first_level(tmp_path):
+@pytest.mark.parametrize("compression", ["jpeg", "zlib"])
+def test_a_ycbcr_pyramid_gives_its_first_level_in_rgb(compression, tmp_path):
     flat = np.full((32, 48, 3), (200, 40, 90), np.uint8)
-    jpeg = {"compression": "jpeg", **TILED}
-    pages(THUMBNAIL, page(flat, **jpeg), page(~flat[::2, ::2], **jpeg, **REDUCED))(tmp_path / "a.tif")
+    stored = np.asarray(Image.fromarray(flat).convert("YCbCr"))
+    options = {"photometric": "ycbcr", "compression": compression, **TILED}
+    pages(THUMBNAIL, page(stored, **options), page(~stored[::2, ::2], **options, **REDUCED))(tmp_path / "a.tif")
     np.testing.assert_allclose(last(read_image(tmp_path / "a.tif").samples), flat, atol=3)
 
 
@@ -276,7 +278,7 @@ def test_declared_no_data_is_filled_and_keeps_the_scale(dtype, value, text, spar
     assert picture.full == read_image(tmp_path / "clean.tif").full
 
 
-def test_no_data_is_by_pixel_in_8_bits_and_by_band_in_more(tmp_path):
+def test_no_data_is_by_pixel_in_8_bit_colour_and_otherwise_by_band(tmp_path):
     holes = np.stack([CORNER, CORNER | CORNER[::-1], np.ones_like(CORNER)])
     colours = np.where(holes, 0, BYTES[:3])
     pages(page(last(colours), extratags=nodata("0"), **RGB))(tmp_path / "a.tif")
@@ -284,6 +286,9 @@ def test_no_data_is_by_pixel_in_8_bits_and_by_band_in_more(tmp_path):
     bands = np.where(holes, 0, BANDS[:3])
     pages(page(bands, extratags=nodata("0"), **SEPARATE))(tmp_path / "a.tif")
     np.testing.assert_array_equal(read_image(tmp_path / "a.tif").samples, [*filled(bands[:2], holes[:2]), bands[2]])
+
+
+METASERIES = '<MetaData><PlaneInfo><custom-prop id="Camera Bit Depth" type="float" value="12"/></PlaneInfo></MetaData>'
 
 
 def tagged(*tag):
@@ -300,6 +305,9 @@ def tagged(*tag):
         (tagged(281, "H", 1, int(BANDS[0].max())), None),
         (tagged(51123, "s", 0, '{"BitDepth": 12}'), 4095),
         (tagged(51123, "s", 0, "no JSON"), None),
+        (array(BANDS[0], imagej=True, metadata={"Info": '{"BitDepth": 14}'}), 16383),
+        (array(BANDS[0], imagej=True, metadata={"Info": "notes"}), None),
+        (pages(page(BANDS[0], description=METASERIES, software="MetaSeries")), 4095),
         (array(BANDS[0]), None),
     ],
 )

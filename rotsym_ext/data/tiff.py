@@ -1,5 +1,7 @@
 """Read a TIFF by what it declares about its samples: colour space, alpha, no-data value and depth."""
 
+import json
+
 import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
@@ -30,12 +32,14 @@ def read_tiff(path: StrPath) -> Picture:
         page = layout.key
         space = _colour_space(page)
         interleaved_jpeg = page.compression == COMPRESSION.JPEG and page.planarconfig == PLANARCONFIG.CONTIG
-        if space == PHOTOMETRIC.YCBCR and not interleaved_jpeg:  # tifffile converts no other to RGB
+        if space == PHOTOMETRIC.YCBCR and (page.extrasamples or not interleaved_jpeg):  # which tifffile leaves as YCbCr
             layout.check()
+            if page.is_subifd:
+                raise UnusableError("YCbCr in a SubIFD is not supported; save it as grey or RGB")
             return read_with_pillow(path, page=page.index)
         nodata = _nodata(page)
         samples, alpha = _split_alpha(layout.read(nodata), layout)
-        missing = [_nodata_pixels(samples, nodata), layout.masked(samples.shape)]
+        missing = [_nodata_pixels(samples, nodata, space), layout.masked(samples.shape)]
         if alpha is not None and _is_gdal(page):  # GDAL's alpha band says which pixels were measured
             missing, alpha = [*missing, alpha.samples == 0], None
         picture = _in_colour(samples, _union(missing), space, layout)
@@ -72,7 +76,7 @@ def _nodata(page: tifffile.TiffPage) -> float | None:
     return stored.item() if stored.dtype.kind == "f" or stored.item() == value else None
 
 
-def _nodata_pixels(samples: np.ndarray, nodata: float | None) -> np.ndarray | None:
+def _nodata_pixels(samples: np.ndarray, nodata: float | None, space: int) -> np.ndarray | None:
     if nodata is None or not np.isfinite(nodata):  # NaN and infinities are missing in any file
         return None
     if samples.dtype.kind == "f":
@@ -82,8 +86,8 @@ def _nodata_pixels(samples: np.ndarray, nodata: float | None) -> np.ndarray | No
     else:
         found = samples == nodata
     in_every_band = np.logical_and.reduce(found)
-    if samples.itemsize == 1:  # no 8-bit value is spare: pure red has two bands of 0 and one of 255
-        return in_every_band
+    if samples.dtype == np.uint8 and space in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.SEPARATED):
+        return in_every_band  # 8-bit colour has no value to spare: pure red has two bands of 0 and one of 255
     if nodata == 0:  # a band of flags may well be zero throughout
         found[found.all(axis=(1, 2))] = in_every_band
     return found
@@ -148,7 +152,7 @@ def _in_colour(samples: np.ndarray, missing: np.ndarray | None, space: int, layo
     if space == PHOTOMETRIC.SEPARATED and len(samples) >= 4 and page.tags.valueof("InkSet", 1) == 1:
         inks = picture.pixels
         return picture.with_pixels(np.concatenate([(1 - inks[:3]) * (1 - inks[3]), inks[4:]]))
-    return with_declared_bits(picture, layout.ome_bits or _camera_bits(page))
+    return with_declared_bits(picture, min(filter(None, (layout.ome_bits, _camera_bits(page))), default=None))
 
 
 def _camera_bits(page: tifffile.TiffPage) -> int | None:
@@ -161,8 +165,12 @@ def _camera_bits(page: tifffile.TiffPage) -> int | None:
         if tiff.is_stk:
             properties = {entry["name"]: entry["value"] for entry in (tiff.stk_metadata or {})["PlaneProperty"]}
             return int(properties["Camera Bit Depth"])
+        if tiff.is_metaseries:
+            return int((tiff.metaseries_metadata or {})["PlaneInfo"]["Camera Bit Depth"])
+        if info := (tiff.imagej_metadata or {}).get("Info"):  # where Micro-Manager saves one file for each plane
+            return int(json.loads(info)["BitDepth"])
         largest = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
-    except (AttributeError, KeyError, TypeError, ValueError):  # absent or malformed
+    except Exception:  # a vendor's metadata is absent or malformed in many ways, none of which harms the pixels
         return None
     # Some writers put the brightest pixel there, which says nothing about the scale.
     return largest.bit_length() if largest >= 255 and largest & (largest + 1) == 0 else None

@@ -43,8 +43,13 @@ class Layout:
         self.check()
         for part in self.parts:
             part.keyframe.nodata = nodata or 0  # tifffile itself rejects values such as -3.4e38 and "-9999.0"
-        arrays = [part.asarray().reshape(part.shape) for part in self.parts]
-        return self._arrange(np.stack(arrays) if len(arrays) > 1 else arrays[0][None])
+        shape = self.parts[0].shape
+        if len(self.parts) == 1:
+            return self._arrange(self.parts[0].asarray().reshape(1, *shape))
+        stack = np.empty((len(self.parts), *shape), self.key.dtype)
+        for index, part in enumerate(self.parts):
+            stack[index] = part.asarray().reshape(shape)
+        return self._arrange(stack)
 
     def masked(self, shape: tuple[int, ...]) -> np.ndarray | None:
         """Where the mask pages are zero. There may be one plane for all channels, or one for each."""
