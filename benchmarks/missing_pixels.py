@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from rotsym_ext.data.folders import load_labelled
+from rotsym_ext.data.folders import LabelledImages, load_labelled
 from rotsym_ext.data.missing import fill_missing
 from rotsym_ext.learn.scattering_svm import ScatteringClassifier
 
@@ -19,31 +19,40 @@ def holes(kind: str, side: int, rng: np.random.Generator) -> np.ndarray:
     return np.rot90(corner, rng.integers(4))
 
 
-def main(
-    folder: Annotated[Path, typer.Argument(help="With one sub-folder for each class.")],
-    side: int = 32,
-    count: Annotated[int, typer.Option(help="Images for training, and as many for testing.")] = 500,
-    seed: int = 0,
-) -> None:
+def errors(data: LabelledImages, count: int, seed: int) -> dict[str, float]:
     rng = np.random.default_rng(seed)
-    data = load_labelled(folder, side=side)
     chosen = rng.permutation(len(data.labels))[: 2 * count]
     clean, labels = data.images[chosen], data.labels[chosen]
 
-    def error(model: ScatteringClassifier, images: np.ndarray) -> str:
-        return f"{np.mean(model.predict(images[count:]) != labels[count:]):.1%}"
+    def error(model: ScatteringClassifier, images: np.ndarray) -> float:
+        return float(np.mean(model.predict(images[count:]) != labels[count:]))
 
     def fit(images: np.ndarray) -> ScatteringClassifier:
         return ScatteringClassifier(random_state=seed).fit(images[:count], labels[:count])
 
     model = fit(clean)
-    print(f"clean: {error(model, clean)}")
-    # In the last trial, half of the classes have holes in training and the other half in the test.
+    found = {"clean": error(model, clean)}
+    # By class: half of the classes have holes in training, and the other half in the test.
     half = np.isin(labels, np.unique(labels)[::2])[:, None, None, None]
     for kind in ("corner", "scattered"):
-        filled = np.stack([fill_missing(image, holes(kind, side, rng)) for image in clean])
-        by_class = error(fit(np.where(half, filled, clean)), np.where(half, clean, filled))
-        print(f"{kind}: in the test {error(model, filled)}, in all {error(fit(filled), filled)}, by class {by_class}")
+        filled = np.stack([fill_missing(image, holes(kind, image.shape[-1], rng)) for image in clean])
+        found[f"{kind}, in the test"] = error(model, filled)
+        found[f"{kind}, in all"] = error(fit(filled), filled)
+        found[f"{kind}, by class"] = error(fit(np.where(half, filled, clean)), np.where(half, clean, filled))
+    return found
+
+
+def main(
+    folder: Annotated[Path, typer.Argument(help="With one sub-folder for each class.")],
+    side: int = 32,
+    count: Annotated[int, typer.Option(help="Images for training, and as many for testing.")] = 500,
+    seeds: int = 3,
+) -> None:
+    data = load_labelled(folder, side=side)
+    runs = [errors(data, count, seed) for seed in range(seeds)]
+    for trial in runs[0]:
+        percents = [100 * run[trial] for run in runs]
+        print(f"{trial}: {np.mean(percents):.1f}% ({min(percents):.1f}-{max(percents):.1f})")
 
 
 if __name__ == "__main__":
