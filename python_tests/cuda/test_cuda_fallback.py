@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from op_cases import Case, assert_matches_reference, random_case
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 import rotsym_ext as rs
@@ -43,6 +44,7 @@ def cards(monkeypatch):
         monkeypatch.setattr(_native, "cuda", kernels, raising=False)
         monkeypatch.setattr(_native, "cuda_architectures", architectures)
         monkeypatch.setattr(torch.cuda, "device", lambda index: torch.cuda._DeviceGuard(-1))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(errors))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla V100")
         return [back_ends.back_end(torch.device("cuda", index)) for index in range(len(errors))]
 
@@ -55,6 +57,16 @@ def test_each_card_gets_its_own_back_end(cards, recwarn):
     assert all(part in str(warning.message) for part in ("Tesla V100", "no kernel image", "sm_75", "nvcc"))
 
 
+@pytest.mark.skipif(not _native.cuda_architectures, reason="needs a build with CUDA kernels")
+def test_an_error_of_the_real_runtime(monkeypatch):
+    """There is no such GPU, or no driver at all."""
+    monkeypatch.setattr(torch.cuda, "device", lambda index: torch.cuda._DeviceGuard(-1))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 100)
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+    with pytest.warns(UserWarning, match="do not load on cuda:99 .CUDA failed in selecting the device"):
+        assert not back_ends.has_kernels(torch.device("cuda", 99))
+
+
 def test_a_build_without_cuda_kernels(cards):
     with pytest.warns(UserWarning, match="built without CUDA kernels.*ROTSYM_CUDA=on"):
         assert cards(None, architectures="") == [fallback]
@@ -64,6 +76,15 @@ def test_rocm_never_gets_nvidias_kernels(cards, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.warns(UserWarning, match="ROCm"):
         assert cards(None) == [fallback]
+
+
+@pytest.mark.filterwarnings("error:rotsym_ext")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_fake_tensors_need_no_gpu():
+    shapes = [x.shape for x in CASE.inputs()]
+    with FakeTensorMode():
+        values, _ = CASE.fused(*[torch.empty(shape, device="cuda") for shape in shapes])
+    assert (values.shape, values.device.type) == ((2, 3, 2), "cuda")
 
 
 @pytest.fixture
@@ -126,8 +147,8 @@ def test_the_registered_ops_in_every_mode(device, lose_kernels):
     views, options = ([0.0, 30.0], False, True, 1.0), ([0.0, 30.0], False, True, None, 0, [1, 1], 1, False)
 
     def results(batch, dtype, mode):
-        inputs = Case((batch, 1, 5, 6)).inputs(dtype, device, integers=True)
         with mode():
+            inputs = Case((batch, 1, 5, 6)).inputs(dtype, device, integers=True)
             turned, (values, indices) = library.ROTATE(inputs[0], *views), library.FUSED(inputs, *options)
             grads = library.FUSED_BACKWARD(values.sign(), indices, inputs, [True, False] * 3, *options)
             return [turned, values, indices, *grads, library.ROTATE_BACKWARD(turned, 5, 6, *views)]

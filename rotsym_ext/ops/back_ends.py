@@ -20,7 +20,7 @@ _REINSTALL = (
 
 def _obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on a device, and how to get them. Each GPU of a machine has its own answer."""
-    if device.type != "cuda":
+    if device.type != "cuda" or device.index >= torch.cuda.device_count():  # only fake tensors lie on an absent GPU
         return None
     if torch.version.hip:  # ROCm's devices are called "cuda" too
         return "its kernels do not support ROCm. They need an NVIDIA GPU and nvcc."

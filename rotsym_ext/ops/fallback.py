@@ -1,6 +1,7 @@
 """The registered ops by the reference, for a GPU without kernels. It takes and gives what the other back ends do."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -11,8 +12,15 @@ from .cpu import dense, narrowed
 from .options import Options, Views
 
 
+@contextmanager
+def _as_a_kernel(device: torch.device) -> Iterator[None]:
+    """Nothing is recorded or cast. In inference mode, torch 2.11's `vjp` would give zeros."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
 def forward(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
-    with torch.autocast(inputs[0].device.type, enabled=False):
+    with _as_a_kernel(inputs[0].device):
         values, indices = reference.maxima(dense(inputs), options)
     return narrowed(values, inputs[0].dtype).contiguous(), indices.contiguous()
 
@@ -40,7 +48,7 @@ def backward(
     options: Options,
 ) -> list[Tensor]:
     grad, *data = dense([grad, *inputs])
-    with torch.autocast(grad.device.type, enabled=False):
+    with _as_a_kernel(grad.device):
         grads = gradients(grad, indices, data, needed, options)
     return [narrowed(tensor, inputs[0].dtype).contiguous() for tensor in grads]
 
@@ -51,5 +59,6 @@ def rotate(images: Tensor, views: Views) -> Tensor:
 
 def rotate_backward(grad: Tensor, shape: torch.Size, views: Views) -> Tensor:
     (data,) = dense([grad])
-    (images,) = torch.func.vjp(lambda images: reference.turn(images, views), data.new_zeros(shape))[1](data)
+    with _as_a_kernel(grad.device):
+        (images,) = torch.func.vjp(lambda images: reference.turn(images, views), data.new_zeros(shape))[1](data)
     return narrowed(images, grad.dtype).contiguous()
