@@ -55,14 +55,15 @@ class Discs:
     def residuals(self, firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
         """For each pair, the share of their detail that differs at the best alignment: 0 for equal discs, at most 1.
 
-        The first's largest disc is compared with the second's most similar one.
+        The largest disc of one is compared with the most similar disc of the other.
         """
         found = np.empty(len(firsts), dtype=np.float32)
         for start in range(0, len(firsts), _BATCH):
-            first, second = firsts[start : start + _BATCH], seconds[start : start + _BATCH]
-            scales = np.einsum("nf,nsf->ns", self.descriptors[first, 0], self.descriptors[second]).argmax(axis=1)
-            rings = self._rings(self._details(first, 0))
-            turned = _turn_to_match(self._rings(self._details(second, scales)), rings)
+            pairs = np.stack([firsts[start : start + _BATCH], seconds[start : start + _BATCH]], axis=1)
+            cosines = np.einsum("npf,npsf->nps", self.descriptors[pairs, 0], self.descriptors[pairs[:, ::-1]])
+            larger, scales = np.divmod(cosines.reshape(len(pairs), -1).argmax(axis=1), len(_SCALES))
+            rings = self._rings(self._details(np.choose(larger, pairs.T), 0))
+            turned = _turn_to_match(self._rings(self._details(np.choose(1 - larger, pairs.T), scales)), rings)
             found[start : start + _BATCH] = _unexplained(rings, turned)
         return found
 

@@ -1,6 +1,6 @@
 """Nearest neighbours among images that each have a unit descriptor at several scales, (n, scales, features).
 
-An image's first descriptor is compared with all of another's, and the distance is 1 less the largest cosine.
+Each image's first descriptor is compared with all of the other's, and the distance is 1 less the largest cosine.
 """
 
 import numpy as np
@@ -38,7 +38,8 @@ def nearest_among(
     table = descriptors[listed].transpose(1, 2, 0).copy()
     others, distances = [], []
     for at in gen_batches(len(queries), max(_BATCH_VALUES // (len(table) * len(listed)), 1)):
-        apart = np.maximum(1 - (descriptors[queries[at], 0] @ table).max(axis=0), 0)
+        asked = descriptors[queries[at]].swapaxes(0, 1)
+        apart = np.maximum(1 - np.maximum((asked[0] @ table).max(axis=0), (asked[1:] @ table[0]).max(axis=0)), 0)
         apart[queries[at, None] == listed] = np.inf
         best = np.argpartition(apart, count - 1, axis=1)[:, :count]
         best = np.take_along_axis(best, np.take_along_axis(apart, best, 1).argsort(axis=1), 1)
