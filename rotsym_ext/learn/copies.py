@@ -86,7 +86,7 @@ class _Search:
         order = sets.argsort(axis=1, kind="stable")
         opens = np.empty(sets.shape, dtype=bool)
         np.put_along_axis(opens, order, np.diff(np.take_along_axis(sets, order, 1), prepend=-1) > 0, 1)
-        ranks, first = opens.cumsum(axis=1), min(rank, _furthest_rank(self.sets.max() + 1))
+        ranks, first = opens.cumsum(axis=1), min(rank, _furthest_rank(len(self.sets)))
         columns = np.stack([(ranks < first + step).sum(axis=1) for step in range(_REFERENCES)], axis=1)
         return np.minimum(columns, self.near - 1)
 
