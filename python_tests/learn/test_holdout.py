@@ -10,7 +10,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 
 from rotsym_ext.data.folders import LabelledImages
 from rotsym_ext.learn.calibration import fit_temperature
-from rotsym_ext.learn.holdout import Evaluation, error_interval, folds, hold_out, inseparable
+from rotsym_ext.learn.error_rate import error_interval
+from rotsym_ext.learn.holdout import Evaluation, folds, hold_out, inseparable
 from rotsym_ext.learn.labelled import evaluate
 
 
@@ -65,6 +66,11 @@ def test_a_class_gives_near_its_share_whenever_a_group_allows_it(classes, share,
         given = held[labels == label].mean()
         possible = any(share / 2 * sum(sizes) <= size <= sum(sizes) / 2 for size in sizes)
         assert share / 2 <= given <= 0.5 or (given == 0 and not possible)
+
+
+def test_small_groups_are_held_out_no_more_often_than_large_ones():
+    (labels, groups), rng = nested([8] * 100 + [1] * 20), np.random.default_rng(0)
+    assert np.mean([hold_out(labels, groups, 0.2, rng)[-20:] for _ in range(100)]) == pytest.approx(0.2, abs=0.03)
 
 
 def test_groups_that_span_classes_give_each_its_share():

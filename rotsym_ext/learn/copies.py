@@ -20,9 +20,11 @@ _NEIGHBOURS = 64
 # found so far counts once. A far rank sees past many copies, but also past a few look-alikes, so it is strict.
 _RATIO_TESTS = ((_NEIGHBOURS, 0.015), (24, 0.04), (8, 0.15))
 _FAR_RATIO = 0.004  # for more copies than neighbours, against the furthest rank allowed
+_FAR_SAMPLE = 256
 _MIN_SETS = 8  # no rank goes past an eighth of the images: so many alike are a class
 _REFERENCES = 3  # descriptors rank only roughly, so the least residual of this many neighbours stands for a rank
 _SLACK = 4  # a pair is aligned only if its descriptors come within this factor of passing the test
+_DRIFT = 2  # the first images of two sets must come within this factor of passing too, or a continuum would chain
 _MAX_FAILURES = 2  # for one image in one test
 
 
@@ -43,11 +45,10 @@ def connect(count: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 def _digest(image: np.ndarray) -> bytes:
     """The same for an image's exact quarter turns and mirrors."""
-    views = (
-        view[:, ::down, ::right] for view in (image, image.swapaxes(1, 2)) for down in (1, -1) for right in (1, -1)
-    )
-    first = min(views, key=lambda view: (view.shape, view[0].tobytes()))
-    return hashlib.sha256(first.tobytes()).digest()
+    views = [view[:, ::y, ::x] for view in (image, image.swapaxes(1, 2)) for y in (1, -1) for x in (1, -1)]
+    rows = [(view.shape, view[:, view.shape[1] // 3].tobytes()) for view in views]  # one row usually picks the view
+    chosen = (view for view, row in zip(views, rows, strict=True) if row == min(rows))
+    return min(hashlib.sha256(view.tobytes()).digest() for view in chosen)
 
 
 def _near_copies(discs: Discs) -> np.ndarray:
@@ -59,8 +60,7 @@ def _near_copies(discs: Discs) -> np.ndarray:
         search.merge(search.far_columns, _FAR_RATIO)
     for rank, ratio in _RATIO_TESTS:
         search.merge(search.columns_at(rank), ratio)
-    firsts = np.unique(search.sets, return_index=True)[1]
-    return connect(len(discs.descriptors), rows, rows[firsts[search.sets]])
+    return connect(len(discs.descriptors), rows, search.firsts()[search.sets])
 
 
 class _Search:
@@ -73,7 +73,7 @@ class _Search:
         self.others, self.distances = nearest(descriptors, self.near)
         self.far_columns = None
         if _furthest_rank(len(rows)) > _NEIGHBOURS:  # a sample gives that rank without comparing all pairs
-            sample = np.random.default_rng(0).choice(len(rows), _NEIGHBOURS, replace=False)
+            sample = np.random.default_rng(0).choice(len(rows), _FAR_SAMPLE, replace=False)
             others, distances = nearest_among(descriptors, self.sets, sample, _furthest_rank(len(sample)) + _REFERENCES)
             self.others = np.hstack([self.others, others[:, -_REFERENCES:]])
             self.distances = np.hstack([self.distances, distances[:, -_REFERENCES:]])
@@ -100,14 +100,29 @@ class _Search:
             if not len(images):
                 return
             columns = untried[images].argmax(axis=1)
-            residuals = self._aligned(images, columns)
-            copies = residuals < _MAX_RESIDUAL
-            for reference in references[images].T:
-                copies[copies] = residuals[copies] < ratio * self._aligned(images[copies], reference[copies])
             untried[images, columns] = False
-            failures[images] += ~copies
-            starts, ends = self.sets[images[copies]], self.sets[self.others[images, columns][copies]]
-            self.sets = connect(self.sets.max() + 1, starts, ends)[self.sets]
+            failures[images] += 1
+            residuals = self._aligned(images, columns)
+            limits = np.full(len(images), _MAX_RESIDUAL)
+            for reference in references[images].T:
+                left = residuals < limits
+                limits[left] = np.minimum(limits[left], ratio * self._aligned(images[left], reference[left]))
+            images, columns, limits = (values[residuals < limits] for values in (images, columns, limits))
+            pairs = np.stack([self.sets[images], self.sets[self.others[images, columns]]])
+            close = self._between_firsts(pairs) < _DRIFT * limits
+            failures[images[close]] -= 1
+            self.sets = connect(self.sets.max() + 1, *pairs[:, close])[self.sets]
+
+    def firsts(self) -> np.ndarray:
+        """Each set's first image, as a row of `discs`."""
+        return self.rows[np.unique(self.sets, return_index=True)[1]]
+
+    def _between_firsts(self, pairs: np.ndarray) -> np.ndarray:
+        """The residual between the first images of each pair (2, n) of sets; 0 where they have no others."""
+        grown, residuals = (np.bincount(self.sets)[pairs] > 1).any(axis=0), np.zeros(pairs.shape[1])
+        keys, inverse = np.unique((len(self.sets), 1) @ np.sort(pairs[:, grown], axis=0), return_inverse=True)
+        residuals[grown] = self.discs.residuals(*self.firsts()[np.array(np.divmod(keys, len(self.sets)))])[inverse]
+        return residuals
 
     def _aligned(self, images: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The residuals of those cells of the table. Each is computed once."""

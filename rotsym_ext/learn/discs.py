@@ -19,8 +19,8 @@ _BLANK = 1e-11  # local energy that float32 rounding can leave in a thumbnail
 _MAX_FLAT_SHARE, _MIN_INNER_SIDE = 0.45, 24  # for the middle of an image to be enough to know it by
 _RINGS, _ANGLES, _HARMONICS = 12, 64, 8
 _TURNS = 8 * _ANGLES  # at which a pair is correlated
-_SAMPLING = 0.5
-_RIDGE = 1e-3
+_SAMPLING, _SAMPLING_REACH = 0.5, 4  # σ of the filter that samples the rings, and where it is cut, in σ
+_RIDGE = 1e-3  # keeps the least-squares fit of a pair solvable where a disc is round or blank
 _BATCH, _BATCH_VALUES = 64, 2**18  # keep a batch in the cache
 _LUMA = np.array([0.299, 0.587, 0.114])  # JPEG keeps this best
 
@@ -117,7 +117,9 @@ def _gaussian(centres: np.ndarray, length: int, sigma: float, reach: float = 5) 
 def _ring_sampler(patch: int) -> sparse.csr_array:
     """(rings × angles, patch²). The error of bilinear interpolation would depend on the angle."""
     points = (_RADII * _DIRECTIONS).ravel() * (patch / 2)
-    down, across = (_gaussian((patch - 1) / 2 + along, patch, _SAMPLING, 4) for along in (points.imag, points.real))
+    down, across = (
+        _gaussian((patch - 1) / 2 + along, patch, _SAMPLING, _SAMPLING_REACH) for along in (points.imag, points.real)
+    )
     return sparse.csr_array((down[:, :, None] * across[:, None]).reshape(len(points), -1))
 
 

@@ -1,13 +1,11 @@
 """Split images so that neither copies of one image nor members of one group lie on both sides."""
 
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from .copies import find_copies
+from .copies import connect, find_copies
+from .error_rate import error_interval
 
 _LEAST, _NEAR = 0.5, 1.25  # times the share asked for: the least that a class may give, and the most that it aims at
 _LIMITS = (1 / 2, 2 / 3)  # of a class, where its groups are too large for that; the second if nothing else can be held
@@ -26,8 +24,7 @@ def join(copies: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     if groups is None:
         return copies
     members = len(copies) + np.unique(groups, return_inverse=True)[1]
-    links = coo_array((np.ones(len(copies)), (copies, members)), shape=(members.max() + 1,) * 2)
-    return connected_components(links, directed=False)[1][copies]
+    return connect(members.max() + 1, copies, members)[copies]
 
 
 def hold_out(labels: np.ndarray, groups: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
@@ -93,10 +90,15 @@ def _choose(contents: list[Contents], totals: list[int], order: list[int], share
             n / totals[label] * ((2 * taken[label] + n) / totals[label] - 2 * share) for label, n in contents[group]
         )
 
+    full: set[int] = set()
     for most in (_NEAR * share, limit):
         for group in order:
-            if fits(group, most) and added_cost(group) < 0:
+            if not fits(group, most) or all(label in full for label, _ in contents[group]):
+                continue
+            if added_cost(group) < 0:
                 toggle(group)
+            else:  # topping a class up from its smallest groups would favour them, and they may be the easy ones
+                full.update(label for label, _ in contents[group] if _NEAR * taken[label] >= share * totals[label])
     for group in [group for group in held if all(too_few(label, taken[label]) for label, _ in contents[group])]:
         toggle(group)
     # A class that has given too few may still overshoot, by its smallest group that is enough.
@@ -109,7 +111,10 @@ def _choose(contents: list[Contents], totals: list[int], order: list[int], share
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Results on held-out images. `confusion[i, j]` counts those of `classes[i]` that were called `classes[j]`."""
+    """Results on held-out images. `confusion[i, j]` counts those of `classes[i]` that were called `classes[j]`.
+
+    `error` is weighted as `error_rate.held_out_weights` says, so it can differ from the confusion matrix's own.
+    """
 
     classes: np.ndarray
     confusion: np.ndarray
@@ -117,21 +122,17 @@ class Evaluation:
     interval: tuple[float, float]
 
     @classmethod
-    def of(cls, classes: np.ndarray, truth: np.ndarray, predicted: np.ndarray, groups: np.ndarray) -> "Evaluation":
+    def of(
+        cls,
+        classes: np.ndarray,
+        truth: np.ndarray,
+        predicted: np.ndarray,
+        groups: np.ndarray,
+        weights: np.ndarray | None = None,
+    ) -> "Evaluation":
         confusion = np.zeros((len(classes), len(classes)), dtype=int)
         np.add.at(confusion, (np.searchsorted(classes, truth), np.searchsorted(classes, predicted)), 1)
         wrong = truth != predicted
-        return cls(classes, confusion, float(wrong.mean()), error_interval(wrong, groups))
-
-
-def error_interval(wrong: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
-    """Wilson's 95% interval. Errors within a group go together, so groups shrink the sample's effective size."""
-    members = np.unique(groups, return_inverse=True)[1]
-    error, count = wrong.mean(), members.max() + 1
-    size = float(count)  # the cautious choice, where the errors do not show how alike a group's images are
-    if 0 < error < 1 and count > 1:
-        variance = np.square(np.bincount(members, wrong - error)).sum() / len(wrong) ** 2 * count / (count - 1)
-        size = np.clip(error * (1 - error) / max(variance, 1e-300), count, len(wrong))
-    spread = NormalDist().inv_cdf(0.975) ** 2 / size
-    centre, half = error + spread / 2, np.sqrt(spread * error * (1 - error) + spread**2 / 4)
-    return max(float((centre - half) / (1 + spread)), 0.0), min(float((centre + half) / (1 + spread)), 1.0)
+        return cls(
+            classes, confusion, float(np.average(wrong, weights=weights)), error_interval(wrong, groups, weights)
+        )

@@ -7,7 +7,9 @@ from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
 from ..data.folders import LabelledImages
-from .holdout import Evaluation, hold_out, inseparable
+from .copies import find_copies
+from .error_rate import held_out_weights
+from .holdout import Evaluation, hold_out, join
 from .image_model import ImageModel
 
 
@@ -19,17 +21,22 @@ def train_model(classifier: Any, data: LabelledImages) -> ImageModel:
 def evaluate(classifier: Any, data: LabelledImages, share: float = 0.2, seed: int = 0) -> Evaluation:
     """Fit a copy of `classifier` without about `share` of each class, and test it on those images.
 
-    Each group stays on one side of the split, and so do copies of one image.
+    Each group stays on one side of the split, and so do near copies of one image, which together count as one.
     """
     if not 0 < share <= 0.5:
         raise ValueError(f"the held-out share must be above 0 and at most 0.5, got {share}")
-    groups = inseparable(data.images, data.groups)
+    copies = find_copies(data.images)
+    groups = join(copies, data.groups)
     held = hold_out(data.labels, groups, share, np.random.default_rng(seed))
     if not held.any():
         unit = "different images" if data.groups is None else "groups that share no image"
-        raise ValueError(f"nothing can be held out without emptying a class: each class needs at least two {unit}")
+        raise ValueError(
+            f"nothing near {share:.0%} of any class can be held out: a class needs at least two {unit}, "
+            "with none that makes up nearly all of it"
+        )
     fitted = _fit(classifier, data, ~held)
-    return Evaluation.of(fitted.classes_, data.labels[held], fitted.predict(data.images[held]), groups[held])
+    predicted, weights = fitted.predict(data.images[held]), held_out_weights(data.labels, copies, held)
+    return Evaluation.of(fitted.classes_, data.labels[held], predicted, groups[held], weights)
 
 
 def _fit(classifier: Any, data: LabelledImages, rows: slice | np.ndarray) -> Any:
