@@ -49,4 +49,7 @@ def _target(path: StrPath) -> Path:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     if target.exists() and not target.is_file():
         raise ValueError(f"{path} is not a regular file")
+    # Renaming over a file ignores its permissions, and so does root.
+    if target.exists() and not (target.stat().st_mode & 0o222 and os.access(target, os.W_OK)):
+        raise PermissionError(errno.EACCES, "The file is read-only", os.fspath(path))
     return target

@@ -51,6 +51,7 @@ def test_the_demo_prints_its_error_beside_the_papers_and_draws(tmp_path, capsys)
     [
         (["-o", "missing/demo.png"], "missing/demo.png: No such file"),
         (["-o", "demo.txt"], "must end in .png"),
+        (["--device", "cuda:99"], "'cuda:99'"),
         (["--mnist", "."], "lacks MNIST's file"),
     ],
 )

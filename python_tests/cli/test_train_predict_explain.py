@@ -1,5 +1,6 @@
 import csv
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from PIL import Image
 from rotsym_ext import RotationInvariantClassifier
 from rotsym_ext.cli import main
 from rotsym_ext.cli.rows import Rows
+from rotsym_ext.learn.model_file import load_model
+from rotsym_ext.studies.explanation import explain_file
 
 LABELS = ("=bar", "[b]cross $^$")
 
@@ -62,7 +65,7 @@ def test_train_reports_held_out_groups_and_scattering_shares_the_commands(folder
 def test_predict_labels_every_file(model, folder, capsys):
     assert rotsym("predict", model, folder) == 0
     rows, _ = table(capsys)
-    assert list(rows[0]) == ["path", "label", "probability"]
+    assert list(rows[0]) == ["path", "label", "probability", "unfamiliar"]
     assert [row["label"] for row in rows] == ["'=bar"] * 15 + [LABELS[1]] * 15
     assert all(0.5 < float(row["probability"]) <= 1 for row in rows)
 
@@ -114,6 +117,61 @@ def test_formulas_stay_text(cell, capsys):
     assert table(capsys)[0] == [{"a": f"'{cell}", "b": "-1", "c": 'one,\r"two"'}]
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("cell", ["a;=1+1;.png", "a\t=1", "a\n@b", 'a;"=1"', "a; +1", "a,=1"])
+def test_formulas_stay_text_under_any_separator(cell, separator, capsys):
+    Rows(cell, cell, cell)
+    printed = capsys.readouterr().out
+    cells = [cell for row in csv.reader(io.StringIO(printed, newline=""), delimiter=separator) for cell in row]
+    assert not any(cell.strip(' "').startswith(("=", "+", "@")) for cell in cells)
+    assert next(csv.reader(io.StringIO(printed, newline="")))[0] == cell
+
+
+def test_predict_marks_what_is_unlike_the_training_images(model, folder, tmp_path, capsys):
+    with Image.open(folder / LABELS[1] / "slide0_0.png") as image:
+        image.save(tmp_path / "a_usual.png")
+        image.resize((96, 72)).save(tmp_path / "b_enlarged.png")
+        Image.fromarray(np.tile(image, (20, 20))).save(tmp_path / "field.png")
+    Image.new("L", (48, 36), 20).save(tmp_path / "empty.png")
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(12, 12), dtype=np.uint8)).save(tmp_path / "noise.png")
+    assert rotsym("predict", model, tmp_path, "--device", "cpu") == 0
+    rows, _ = table(capsys)
+    assert [row["unfamiliar"] for row in rows] == ["", ""] + ["unfamiliar"] * 3
+    assert [float(row["probability"]) <= 0.55 for row in rows] == [False, False, True, True, True]
+
+
+@pytest.mark.parametrize("command", ["predict", "explain", "stability"])
+def test_a_device_that_cannot_be_used_is_named(command, model, folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert rotsym(command, model, folder, "--device", "gpu") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'gpu'" in line and "available: cpu" in line
+
+
+def test_explain_keeps_every_picture_and_its_output_is_never_data(model, folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "data"))
+    pictures = []
+    for label in (*LABELS, LABELS[0]):
+        assert rotsym("explain", model, f"./{label}/slide0_0.png") == 0
+        pictures.append(table(capsys)[0][0]["picture"])
+    assert pictures[0] == pictures[2] != pictures[1] and len(os.listdir("explanations")) == 2
+    assert rotsym("stability", model, ".", "-o", f"{LABELS[0]}/plot.png", "--angles", 1, "--limit", 1) == 0
+    os.mkdir("models")
+    shutil.copy(model, "models")
+    for _ in range(2):
+        capsys.readouterr()
+        assert rotsym("train", ".", "-o", "models/m", "--size", 12, "--epochs", 1, "--holdout", 0) == 0
+        assert "30 images of 2 classes" in capsys.readouterr().err
+    assert rotsym("predict", model, ".") == 0
+    assert len(table(capsys)[0]) == 30
+
+
+def test_a_picture_names_its_file(model, folder):
+    path = folder / LABELS[1] / "slide0_0.png"
+    texts = [text.get_text() for text in explain_file(load_model(model), path)._figure().texts]
+    assert any(text.endswith(f"{LABELS[1]}/slide0_0.png") for text in texts)
+
+
 def test_explain_draws_each_file_and_points_into_it(model, folder, tmp_path, capsys):
     assert rotsym("explain", model, *(folder / label / "slide0_0.png" for label in LABELS), "-o", tmp_path) == 0
     rows, _ = table(capsys)
@@ -133,11 +191,12 @@ def test_faults_are_reported_before_training_and_spoil_no_model(model, folder, t
     for arguments, message in [
         ((folder, "-o", tmp_path / "absent" / "m"), "m: No such file"),
         ((folder, "-o", tmp_path), "Is a directory"),
-        ((old, "-o", old), "overwrite"),
+        ((old, "-o", old), "expected a folder"),
         ((damaged, "-o", image), "overwrite"),
         ((damaged, "-o", old), "z.jpg"),
         ((folder, "-o", old, "--group", "slide"), "at least two groups"),
         ((folder, "-o", old, "--size", 2), "size"),
+        ((folder, "-o", old, "--device", "cuda:99"), "'cuda:99'"),
     ]:
         assert rotsym("train", *arguments) == 1
         assert message in capsys.readouterr().err

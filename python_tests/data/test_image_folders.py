@@ -5,7 +5,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from rotsym_ext.data.folders import find_images, load_labelled
+from rotsym_ext.data.folders import load_labelled
+from rotsym_ext.data.listing import find_images
 from rotsym_ext.data.preprocessing import map_files
 
 
@@ -32,7 +33,8 @@ def test_a_folder_as_people_keep_it(tmp_path):
     for name in ("tea/._x.TIFF", "tea/Thumbs.db", "tea/notes.txt", ".DS_Store"):
         (tmp_path / name).write_text("clutter")
     (tmp_path / "tea" / "loop").symlink_to(tmp_path)
-    data = load_labelled(tmp_path)
+    with pytest.warns(UserWarning, match=r"outside the class folders.*overview\.png"):
+        data = load_labelled(tmp_path)
     assert data.labels.tolist() == ["café noir", "café noir", "tea"]
     assert data.images.shape == (3, 3, 20, 20)
     np.testing.assert_allclose(data.images.mean((2, 3)), [[0.2] * 3, [1, 0, 0.2], [0.2] * 3], atol=1e-5)
@@ -46,6 +48,8 @@ def test_groups_come_from_file_names(folder):
         load_labelled(folder, group_pattern="p[01]")
     with pytest.raises(ValueError, match="not a regular expression"):
         load_labelled(folder, group_pattern="*_")
+    save(folder / "b" / "slide 7" / "p9_a.jpg")
+    assert load_labelled(folder, group_pattern=r"^(\w+?)_").groups[-1] == "p9"
 
 
 @pytest.mark.parametrize(
@@ -56,13 +60,37 @@ def test_groups_come_from_file_names(folder):
         (lambda root: [(root / a).rename(root / b) for a, b in (("a", "train"), ("b", "Test"))], "splits"),
         (lambda root: (root / "b" / "cut.png").write_bytes(b"\x89PNG"), "cut.png: damaged"),
         (lambda root: tifffile.imwrite(root / "a" / "0.tif", np.ones((5, 16, 16), "u1")), "0.tif on have 5"),
-        (lambda root: tifffile.imwrite(root / "a" / "0.tif", np.full((16, 16), 200.0)), "0.tif on have .*one scale"),
+        (
+            lambda root: tifffile.imwrite(root / "a" / "0.tif", np.full((16, 16), 200.0)),
+            "0.tif: .* 200, but .* 51 .*one scale",
+        ),
+        (lambda root: (root / "c").symlink_to(root / "unmounted"), "c: a link to .*unmounted"),
+        (lambda root: (root / "a" / "slide").symlink_to(root / "unmounted"), "a/slide"),
+        (lambda root: [save(root / name / "1.png") for name in ("Cell", "cell")], "'Cell' and 'cell' differ only"),
+        (lambda root: [save(root / name / "1.png") for name in ("cell", "cell ")], "'cell' and 'cell ' differ only"),
+        (lambda root: [save(root / name / "1.png") for name in ("images", "masks")], "'masks' beside 'images'"),
+        (lambda root: [save(root / "a" / name / "1.png") for name in ("img", "GT")], "a: 'GT' beside 'img'"),
+        (lambda root: [save(root / name / "1.png") for name in ("train", "val")], "splits"),
+        (lambda root: [(root / "c").mkdir(), (root / "c" / "1.dcm").touch()], "c: .*no images.*1.dcm"),
     ],
 )
 def test_a_folder_that_cannot_be_used_names_the_cause(folder, spoil, message):
     spoil(folder)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
         load_labelled(folder)
+
+
+def test_names_that_only_resemble_mistakes_are_classes(folder):
+    for name in ("A", "mask", "no_mask", "train"):
+        save(folder / name / "1.png")
+    assert set(load_labelled(folder).labels) == {"A", "a", "b", "mask", "no_mask", "train"}
+
+
+def test_images_of_other_types_are_not_dropped_in_silence(folder):
+    (folder / "a" / "scan.CZI").touch()
+    for read in (load_labelled, lambda root: find_images([root])):
+        with pytest.warns(UserWarning, match=r"left out 1 image.*scan\.CZI"):
+            read(folder)
 
 
 def test_a_grey_model_takes_colour_files(folder):

@@ -42,13 +42,13 @@ def noise(*shape):
 
 @pytest.fixture(scope="module")
 def trained():
-    return quick(epochs=25).fit(*marks(96, 0)[:2])
+    return quick(epochs=60).fit(*marks(96, 0)[:2])
 
 
 def test_it_learns_marks_on_a_bright_ground_and_knows_how_well(trained):
     images, labels, *_ = marks(200, 1)
     assert trained.classes_.tolist() == ["ell", "tee"]
-    assert trained.score(images, labels) >= 0.85  # so short a fit scores 0.89 to 1, by its random distortions
+    assert trained.score(images, labels) >= 0.97
     assert trained.predict_proba(images).max(1).mean() > 0.9
 
 
@@ -129,6 +129,34 @@ def test_weights_move_the_probabilities():
     assert by_sample[:, 1].mean() > 0.65
 
 
+def test_balanced_classes_get_equal_totals_with_sample_weights_too():
+    images, labels, weights = noise(12, 12, 12), np.arange(12) < 4, np.repeat([7.0, 1, 2], 4)
+    balanced = quick(class_weight="balanced").fit(images, labels, weights)
+    by_hand = quick().fit(images, labels, weights / np.where(labels, 28, 12))
+    np.testing.assert_allclose(balanced.predict_proba(images), by_hand.predict_proba(images), atol=1e-4)
+
+
+@pytest.mark.parametrize("missing", [np.nan, -np.finfo(np.float32).max, np.ma.masked])
+def test_missing_pixels_are_filled(trained, missing):
+    images, labels, *_ = marks(20, 3)
+    holed = np.ma.array(images, copy=True) if missing is np.ma.masked else images.copy()
+    holed[:, 0, :5] = 1e4
+    holed[:, 0, :5] = missing
+    np.testing.assert_allclose(trained.predict_proba(holed), trained.predict_proba(images), atol=0.05)
+    assert quick().fit(holed, labels).value_range_.high < 1.1
+
+
+def test_the_network_exports_to_onnx_with_a_dynamic_batch(trained):
+    import onnxruntime
+
+    images = torch.from_numpy(marks(5, 4)[0][:, None]).float()
+    program = torch.onnx.export(trained.network_, (images[:2],), dynamic_shapes=[{0: "batch"}], verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    for batch in (images, images[:1]):
+        (logits,) = session.run(None, {"images": batch.numpy()})
+        np.testing.assert_allclose(logits, trained.network_(batch).detach(), atol=1e-3)
+
+
 @pytest.mark.parametrize("images", [np.ones((4, 9, 9)), noise(2, 1, 1), noise(4, 2, 9, 9) * [[[0]], [[1e30]]]])
 def test_degenerate_images_give_probabilities(images):
     probabilities = quick().fit(images, np.arange(len(images)) % 2).predict_proba(images)
@@ -148,6 +176,10 @@ def test_pipelines_and_searches():
     [
         ({}, noise(4, 64), [0, 1, 0, 1], r"expected X as \(n, H, W\)"),
         ({}, noise(4, 16, 16, 3), [0, 1, 0, 1], "channels last"),
+        ({}, noise(4, 64, 64, 13), [0, 1, 0, 1], "channels last"),
+        ({}, noise(4, 24, 32, 5), [0, 1, 0, 1], "channels last"),
+        ({}, noise(4, 16, 16, 40), [0, 1, 0, 1], "channels last"),
+        ({"device": "gpu"}, noise(2, 8, 8), [0, 1], "'gpu'"),
         ({}, noise(4, 8, 8) * np.nan, [0, 1, 0, 1], "NaN"),
         ({}, noise(4, 8, 8) * 1e60, [0, 1, 0, 1], "finite in float32"),
         ({}, noise(4, 8, 8), [1, 1, 1, 1], "one class"),
@@ -209,6 +241,7 @@ class OnRows(RotationInvariantClassifier):
     def __sklearn_tags__(self):
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array = True
+        tags.input_tags.allow_nan = False  # a lone pixel has no neighbours to be filled from
         return tags
 
 

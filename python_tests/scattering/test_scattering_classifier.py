@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
@@ -78,6 +79,27 @@ def test_units_and_redundant_channels_change_nothing(encode, fitted):
     (images, labels), (tests, _) = shapes(30), shapes(6, seed=1)
     other = clone(fitted).fit(encode(images), labels)
     np.testing.assert_allclose(other.predict_proba(encode(tests)), fitted.predict_proba(tests), atol=5e-3)
+
+
+@pytest.mark.parametrize("value", [65535, -9999])
+def test_a_hot_pixel_changes_little(value, fitted):
+    (images, labels), (tests, truth) = shapes(30), shapes(30, seed=1)
+    images[4, 3, 3] = value
+    other = clone(fitted).fit(images, labels)
+    np.testing.assert_allclose(other.features_.whitening_, fitted.features_.whitening_, rtol=0.02)
+    np.testing.assert_allclose(other.predict_proba(tests), fitted.predict_proba(tests), atol=0.05)
+    tests[:, 2, 12] = value
+    assert other.score(tests, truth) == 1
+
+
+@pytest.mark.parametrize("by", ["copies", "groups"])
+def test_images_that_are_not_independent_do_not_inflate_the_confidence(by):
+    rng = np.random.default_rng(0)
+    images, labels = gaussian_filter(rng.normal(size=(90, 16, 16)), 1, axes=(1, 2)), np.tile(np.arange(40) % 2, 2)
+    twins = np.rot90(images[:40], axes=(1, 2)) if by == "copies" else images[:40] + rng.normal(0, 0.1, (40, 16, 16))
+    groups = np.tile(np.arange(40), 2) if by == "groups" else None
+    classifier = ScatteringClassifier(random_state=0).fit(np.concatenate([images[:40], twins]), labels, groups=groups)
+    assert classifier.predict_proba(images[40:]).max(1).mean() < 0.65
 
 
 def test_the_transformer_works_in_a_search():
@@ -182,7 +204,7 @@ def test_from_a_folder_to_a_stability_figure(tmp_path, capsys):
     (tmp_path / "cut.png").write_bytes(victim.read_bytes()[:60])
     for arguments, message in [
         ((tmp_path / "cut.png", "-o", figure), "cut.png"),
-        ((folder, "-o", victim), "replace one of the inputs"),
+        ((folder, "-o", victim), "will not overwrite"),
         ((folder, "-o", model), "must end in"),
     ]:
         assert run("stability", model, *arguments) == 1

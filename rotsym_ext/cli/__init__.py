@@ -1,6 +1,7 @@
 """The `rotsym` command. Its modules parse and print, and import torch only when a command runs."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
@@ -22,7 +23,9 @@ for command in (train, predict, explain, stability, demo, reproduce, info):
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. Bad input, failed file access and a lack of memory end in one line and exit code 1."""
     try:
-        app(arguments, prog_name="rotsym")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: complain(message)
+            app(arguments, prog_name="rotsym")
     except (ValueError, OSError, MemoryError) as error:
         complain(error)
         sys.exit(1)

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from .parameters import Device
+
 app = typer.Typer()
 
 
@@ -16,11 +18,12 @@ def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="The picture to write.")] = Path("rotsym-demo.png"),
     epochs: Annotated[int | None, typer.Option(min=1, help="In place of the study's number.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Decides the images and the starting weights.")] = 0,
+    device: Device = None,
 ) -> None:
     """Train the paper's F4 on generated squares, and draw its evidence."""
     from ..studies.demo import run_demo
 
-    result = run_demo(output, mnist, seed=seed, epochs=epochs)
+    result = run_demo(output, mnist, seed=seed, epochs=epochs, device=device)
     typer.echo(
         f"Data        {result.data}\n"
         f"Training    F4 on {result.train_images} images, {result.train_seconds:.1f} s on {result.device}\n"

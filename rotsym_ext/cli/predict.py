@@ -1,29 +1,30 @@
 """`rotsym predict`: classify files."""
 
 import sys
-from pathlib import Path
-from typing import Annotated
+import warnings
 
 import typer
 
 from ..progress import track
+from .parameters import Device, ImagePaths, ModelPath
 from .rows import Rows
 
 app = typer.Typer()
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file from `rotsym train`.")]
-ImagePaths = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Image files, or folders of them.")]
-
 
 @app.command()
-def predict(model: ModelPath, paths: ImagePaths) -> None:
-    """Print each image's path, label and probability as CSV."""
-    from ..data.folders import find_images
+def predict(model: ModelPath, paths: ImagePaths, device: Device = None) -> None:
+    """Print each image's path, label and probability as CSV, and mark those unlike the training images."""
+    from ..data.listing import find_images
     from ..learn.model_file import load_model
 
-    loaded, files = load_model(model, refittable=False), find_images(paths)
-    rows = Rows("path", "label", "probability")
+    loaded, files = load_model(model, refittable=False, device=device), find_images(paths)
+    if loaded.classifier.familiarity_ is None:
+        warnings.warn(
+            f"{model} holds no record of its images; train it again to have unfamiliar ones marked", stacklevel=1
+        )
+    rows = Rows("path", "label", "probability", "unfamiliar")
     predictions = loaded.predict_files(files, on_error=rows.fail)
-    for path, label, probability in track(predictions, None if sys.stdout.isatty() else "Predicting"):
-        rows.write(path, label, f"{probability:.4f}")
+    for found in track(predictions, None if sys.stdout.isatty() else "Predicting"):
+        rows.write(found.path, found.label, f"{found.probability:.4f}", "unfamiliar" if found.unfamiliar else "")
     rows.finish()

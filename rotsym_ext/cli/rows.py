@@ -8,7 +8,9 @@ from typing import Any
 
 import typer
 
+SEPARATORS = ";\t\r\n"  # at which a spreadsheet may also part cells or rows
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_LATER_FORMULA = re.compile(rf"""(?<=[{SEPARATORS}])(?=[\s"]*[=+\-@])""")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
@@ -33,9 +35,12 @@ class Rows:
 
     def write(self, *cells: Any) -> None:
         line = io.StringIO()
-        csv.writer(line).writerow(_as_text(str(cell)) for cell in cells)  # its CRLF ending makes it quote both
+        first, *others = (_as_text(str(cell)) for cell in cells)
+        # Read with another separator, only the quotes that open a line hold a cell together.
+        others = [_LATER_FORMULA.sub("'", cell) for cell in others]
+        csv.writer(line, lineterminator=SEPARATORS).writerow([first, *others])  # cells that hold one are quoted
         try:
-            print(line.getvalue().removesuffix("\r\n"), flush=True)
+            print(line.getvalue().removesuffix(SEPARATORS), flush=True)
         except OSError as error:
             error.filename = "standard output"
             raise
@@ -46,7 +51,7 @@ class Rows:
 
     def finish(self) -> None:
         if self.failures:
-            raise ValueError(f"{self.failures} file(s) could not be read and have no row")
+            raise ValueError(f"{self.failures} file(s) could not be used and have no row")
 
 
 def _as_text(cell: str) -> str:

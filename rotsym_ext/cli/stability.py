@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..outputs import check_figure_path
+from .parameters import Device, ImagePaths, ModelPath
+
 if TYPE_CHECKING:
     from ..studies.stability import StabilityReport
 
@@ -15,29 +18,30 @@ _MAX_ANGLE_ROWS = 24
 
 @app.command()
 def stability(
-    model: Annotated[Path, typer.Argument(help="A model file from `rotsym train`.")],
-    paths: Annotated[list[Path], typer.Argument(help="Images, or folders of them.")],
+    model: ModelPath,
+    paths: ImagePaths,
     output: Annotated[Path, typer.Option("--output", "-o", help="The figure: PNG, JPEG, PDF or SVG.")] = Path(
         "stability.png"
     ),
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="Draw this many images, if there are more.")] = 32,
     angles: Annotated[int, typer.Option(min=1, help="Steps in a whole turn.")] = 72,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the draw and the deformations.")] = 0,
+    device: Device = None,
 ) -> None:
     """Show how a model's output moves when your images are turned or deformed."""
     import numpy as np
 
-    from ..data.folders import find_images
+    from ..data.listing import find_images
     from ..learn.model_file import load_model
-    from ..studies.figures import check_figure_path, save_figure
+    from ..studies.figures import save_figure
     from ..studies.stability import stability_report
     from ..studies.stability_plot import stability_figure
 
     check_figure_path(output)
-    loaded = load_model(model, refittable=False)
+    loaded = load_model(model, refittable=False, device=device)
     files = list(find_images(paths))
-    if output.exists() and any(map(output.samefile, [model, *files])):
-        raise ValueError(f"{output}: the figure would replace one of the inputs; choose another place with -o")
+    if not files:
+        raise ValueError("there is no image to measure on")
     chosen = np.sort(np.random.default_rng(seed).permutation(len(files))[:limit])
     images = loaded.preprocessing.load(files[index] for index in chosen)
     report = stability_report(loaded.classifier, images, angles=angles, seed=seed)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..files import check_writable
+from ..outputs import check_model_path
+from .parameters import Device
 
 if TYPE_CHECKING:
     from ..learn.holdout import Evaluation
@@ -45,17 +46,19 @@ def train(
         int | None, typer.Option(min=1, help="The CNN's passes over the images. [default: by their number]")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same model.")] = 0,
+    device: Device = None,
 ) -> None:
     """Measure the error on held-out images, then train on all of them and save the model."""
     if epochs is not None and model is not Kind.cnn:
         raise ValueError("--epochs applies only to --model cnn")
-    _check_destination(output, source)
+    check_model_path(output)
 
     from ..data.folders import load_labelled
+    from ..learn.devices import resolve_device
     from ..learn.labelled import evaluate, train_model
     from ..learn.model_file import estimator_class, save_model
 
-    classifier = estimator_class(model.value)(flip=flip, random_state=seed)
+    classifier = estimator_class(model.value)(flip=flip, random_state=seed, device=resolve_device(device))
     data = load_labelled(source, side=size, group_pattern=group)
     if model is Kind.cnn:
         classifier.set_params(epochs=epochs, max_size=data.preprocessing.side, verbose=True)
@@ -66,14 +69,6 @@ def train(
     if evaluation is not None:
         _report(evaluation)
     typer.echo(f"Saved {typer.format_filename(output)}, trained on all {count:,} images")
-
-
-def _check_destination(output: Path, source: Path) -> None:
-    from ..data.images import SUFFIXES
-
-    check_writable(output)
-    if output.exists() and (output.suffix.lower() in SUFFIXES or output.resolve() == source.resolve()):
-        raise ValueError(f"{output}: the model would overwrite image data")
 
 
 def _report(evaluation: "Evaluation") -> None:

@@ -1,5 +1,6 @@
 """The paper's data sets, and readers for image files and folders."""
 
+from ..lazy import submodules
 from .hierarchical import HierarchicalModel, Simulation
 from .mnist import RotatedDigits, load_mnist_rot, read_mnist, read_mnist_rot, rebuild_mnist_rot
 from .squares import make_squares
@@ -14,3 +15,5 @@ __all__ = [
     "read_mnist_rot",
     "rebuild_mnist_rot",
 ]
+
+__getattr__ = submodules(__name__)

@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from ..files import StrPath
 from .images import MAX_CHANNELS, Picture, read_image
 from .resize import fit_square
+from .value_range import Encoding, Extremes, ValueRange, check_one_scale, name_some
 
 MIN_SIDE = 8
 MAX_SIDE = 512
@@ -21,13 +22,9 @@ _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 _MAX_READERS = 8
 _THREADED_BYTES = 2**15  # on smaller files, threads spend more on passing the GIL than they gain
 _READ_AHEAD = 8  # files for each reader
+_FIELD = 6  # times the longest side in training, past which an image is a whole field and not a crop
 
 Result = TypeVar("Result")
-
-# "fractions": integers of up to 16 bits. "large": floats far outside 0..1, which those cannot be compared with.
-# "small": other floats, which go with either.
-Scale = Literal["fractions", "large", "small"]
-_SCALE_WORDS = {"fractions": "8- or 16-bit pixels, read as 0 to 1", "large": "values far outside 0 to 1"}
 
 
 @dataclass(frozen=True)
@@ -36,13 +33,15 @@ class Fitted:
 
     name: str
     pixels: np.ndarray
-    scale: Scale
+    encoding: Encoding
+    longer_side: int  # before resizing
 
     @classmethod
-    def of(cls, picture: Picture, name: str, side: int) -> "Fitted":
-        pixels = Picture(fit_square(picture.samples, side), picture.full).pixels
-        scale: Scale = "fractions" if picture.full else "large" if np.abs(pixels).max() > 2 else "small"
-        return cls(name, pixels, scale)
+    def of(cls, picture: Picture, name: str, side: int | None) -> "Fitted":
+        """Without a `side`, the picture keeps its size."""
+        samples = picture.samples if side is None else fit_square(picture.samples, side)
+        encoding = Encoding.of_file(picture.full, picture.declared)
+        return cls(name, Picture(samples, picture.full).pixels, encoding, max(picture.samples.shape[1:]))
 
     @classmethod
     def read(cls, path: StrPath, side: int) -> "Fitted":
@@ -67,58 +66,99 @@ def map_files(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterator
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What a model's images look like: `channels` × `side` × `side`, on one scale of values."""
+    """What a model's images look like: `channels` × `side` × `side`, on one scale of values.
+
+    `longest` is the longest side of any training image, if known. A model that takes rectangles, as one fitted on
+    arrays may, has their shorter side in `height`, and its files are not resized.
+    """
 
     side: int
     channels: int
-    scale: Scale
+    values: ValueRange
+    longest: int | None = None
+    height: int | None = None
 
     def __post_init__(self) -> None:
         check_side(self.side)
-        if not 1 <= self.channels <= MAX_CHANNELS or self.scale not in ("fractions", "large", "small"):
-            raise ValueError(f"no images have {self.channels} channels on the scale {self.scale!r}")
+        if not 1 <= self.channels <= MAX_CHANNELS:
+            raise ValueError(f"no images have {self.channels} channels")
 
-    def conform(self, image: Fitted, others: str = "the training images") -> np.ndarray:
-        """(channels, side, side), or a ValueError that names the image."""
-        if {image.scale, self.scale} == {"fractions", "large"}:
-            raise ValueError(
-                f"{image.name}: has {_SCALE_WORDS[image.scale]}, but {others} have "
-                f"{_SCALE_WORDS[self.scale]}; save them all on one scale"
-            )
-        channels = len(image.pixels)
-        if channels == self.channels:
-            return image.pixels
-        if (channels, self.channels) == (1, 3):
-            return image.pixels.repeat(3, axis=0)
-        if (channels, self.channels) == (3, 1):
-            return np.tensordot(_LUMA, image.pixels, 1)[None]
-        raise ValueError(f"{image.name}: has {channels} channel(s), but {others} have {self.channels}")
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height or self.side, self.side
+
+    def prepare(self, picture: Picture, name: str) -> tuple[np.ndarray, bool]:
+        """The model's input, and whether the picture is far larger than any that it was trained on.
+
+        Raises a ValueError that names an image which cannot be brought to the model's channels or scale.
+        """
+        if self.height is not None:
+            height, width = picture.samples.shape[1:]
+            if sorted((height, width)) != [self.height, self.side]:
+                raise ValueError(f"{name}: is {width}×{height}, but this model takes only {self.side}×{self.height}")
+            picture = picture._replace(samples=np.rot90(picture.samples, int(height > width), (1, 2)))
+        image = Fitted.of(picture, name, None if self.height else self.side)
+        others = "the training images"
+        pixels = _with_channels(image, self.channels, others)
+        extremes = Extremes.of(pixels[None])
+        (factor,) = self.values.factors(extremes, image.encoding).tolist()
+        if np.isnan(factor):
+            raise self.values.refusal(name, extremes, image.encoding, others)
+        return pixels * factor, self.longest is not None and image.longer_side > _FIELD * self.longest
 
     def read(self, path: StrPath) -> np.ndarray:
         """Read one file as float32 (channels, side, side)."""
-        return self.conform(Fitted.read(path, self.side))
+        return self.prepare(read_image(path), str(path))[0]
 
     def load(self, paths: Iterable[StrPath]) -> np.ndarray:
         """Read files as float32 (n, channels, side, side)."""
         images = list(map_files(self.read, list(map(Path, paths))))
-        return np.array(images, dtype=np.float32).reshape(-1, self.channels, self.side, self.side)
+        return np.array(images, dtype=np.float32).reshape(-1, *self.shape)
 
 
-def gather(fitted: Iterable[Fitted], count: int) -> tuple[np.ndarray, Preprocessing]:
-    """Collect `count` images in one array as they arrive. Grey ones join colour ones; other mixtures are refused."""
-    stream = iter(fitted)
-    first = next(stream)
-    channels, side, _ = first.pixels.shape
-    preprocessing = Preprocessing(side, channels, first.scale)
-    images = np.empty((count, channels, side, side), dtype=np.float32)
-    images[0] = first.pixels
-    for index, image in enumerate(stream, start=1):
-        if (preprocessing.channels, len(image.pixels)) == (1, 3):
-            preprocessing, images = replace(preprocessing, channels=3), images.repeat(3, axis=1)
-        if preprocessing.scale == "small":
-            preprocessing = replace(preprocessing, scale=image.scale)
-        images[index] = preprocessing.conform(image, f"the images from {first.name} on")
-    return images, preprocessing
+def gather(fitted: Iterable[Fitted], names: Sequence[str]) -> tuple[np.ndarray, Preprocessing]:
+    """Collect the named images in one array as they arrive. Grey ones join colour ones; other mixtures are refused."""
+    rows: dict[Encoding, list[int]] = {}
+    longest = 0
+    for index, image in enumerate(fitted):
+        if index == 0:
+            images = np.empty((len(names), *image.pixels.shape), dtype=np.float32)
+        if (images.shape[1], len(image.pixels)) == (1, 3):
+            images = images.repeat(3, axis=1)
+        images[index] = _with_channels(image, images.shape[1], f"the images from {names[0]} on")
+        rows.setdefault(image.encoding, []).append(index)
+        longest = max(longest, image.longer_side)
+    values = _unify_scales(images, {encoding: np.array(part) for encoding, part in rows.items()}, names)
+    return images, Preprocessing(images.shape[2], images.shape[1], values, longest)
+
+
+def _unify_scales(images: np.ndarray, rows: dict[Encoding, np.ndarray], names: Sequence[str]) -> ValueRange:
+    """Bring the images of each encoding, in place, to the scale of the commonest one."""
+    low, high = extremes = Extremes.in_batches(images)
+    usual, *others = sorted(rows, key=lambda encoding: -len(rows[encoding]))
+    reference = ValueRange.of(Extremes(low[rows[usual]], high[rows[usual]]), usual)
+    for encoding in others:
+        part = rows[encoding]
+        middle = part[np.argsort(extremes.peak[part])[[len(part) // 2]]]
+        (factor,) = reference.factors(Extremes(low[middle], high[middle]), encoding).tolist()
+        if np.isnan(factor):
+            many = f"{len(rows[usual]):,} images such as {names[rows[usual][0]]}"
+            raise reference.refusal(name_some(names, part), Extremes(low[part], high[part]), encoding, many)
+        for array in (images, low, high):
+            array[part] *= factor
+    check_one_scale(images, extremes, usual, names)
+    return ValueRange.of(extremes, usual)
+
+
+def _with_channels(image: Fitted, channels: int, others: str) -> np.ndarray:
+    found = len(image.pixels)
+    if found == channels:
+        return image.pixels
+    if (found, channels) == (1, 3):
+        return image.pixels.repeat(3, axis=0)
+    if (found, channels) == (3, 1):
+        return np.tensordot(_LUMA, image.pixels, 1)[None]
+    raise ValueError(f"{image.name}: has {found} channel(s), but {others} have {channels}")
 
 
 def check_side(side: int) -> None:

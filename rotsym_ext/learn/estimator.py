@@ -7,21 +7,24 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
-from sklearn.utils import check_consistent_length, check_random_state, check_scalar, column_or_1d
+from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.class_weight import compute_sample_weight
 from torch import Tensor
 
-from .fitted import FittedNetwork, as_squares
+from ..data.value_range import Encoding
+from .devices import resolve_device
+from .familiarity import Familiarity
+from .fitted import FittedNetwork, as_squares, score_squares
 from .fitting import default_epochs, fit_network
 from .holdout import inseparable
-from .inputs import ImageEstimator, fitted_images, training_set
+from .inputs import ImageEstimator, TrainingSet, fitted_images, reference_sample, training_set
 from .network import MIN_SIDE, Architecture, Network
 
 
 class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator):
     """A convolutional classifier that gives one answer for every quarter turn, and nearly that at other angles.
 
-    X is (n, H, W) or (n, C, H, W), on any one scale of values.
+    X is (n, H, W) or (n, C, H, W), on any one scale of values, with NaN where a pixel is missing.
 
     Parameters:
         flip: mirror images have the same class, and get the same answer.
@@ -63,36 +66,31 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
         check_scalar(self.max_size, "max_size", Integral, min_val=1)
         if self.epochs is not None:
             check_scalar(self.epochs, "epochs", Integral, min_val=1)
-        device = self._device()
+        device = resolve_device(self.device)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         if hasattr(self, "network_"):
             del self.network_  # a fit that fails must not leave an old network with new labels
-        images, targets, weights = training_set(self, X, y, sample_weight)
-        if self.class_weight is not None:
-            weights = weights * compute_sample_weight(self.class_weight, self.classes_[targets])
-            if not (np.isfinite(weights).all() and weights.min() > 0):
-                raise ValueError(f"every class weight must be positive and finite, got {self.class_weight}")
-        members = None
-        if groups is not None:
-            members = column_or_1d(groups)
-            check_consistent_length(X, members)
-            members = members[np.broadcast_to(1 if sample_weight is None else sample_weight, len(members)) > 0]
-        side = int(max(min(max(images.shape[2:]), self.max_size), MIN_SIDE))
-        network = Network(Architecture.choose(images.shape[1], side, len(self.classes_)), bool(self.flip))
-        epochs = self.epochs or default_epochs(len(images))
-        squares = as_squares(images, side)
+        data = training_set(self, X, y, sample_weight, groups)
+        weights = data.weights * self._class_weights(data)
+        side = int(max(min(max(data.images.shape[2:]), self.max_size), MIN_SIDE))
+        squares = as_squares(data.images, side)
+        self.value_range_, sets = data.value_range(squares), inseparable(squares, data.groups)
+        network = Network(Architecture.choose(squares.shape[1], side, len(self.classes_)), bool(self.flip))
+        epochs = self.epochs or default_epochs(len(squares))
         fit_network(
             network,
-            squares,
-            targets,
+            torch.from_numpy(squares),
+            data.targets,
             weights,
-            inseparable(squares.numpy(), members),
+            sets,
             epochs=epochs,
             seed=seed,
             device=device,
             verbose=self.verbose,
         )
-        self.network_ = network
+        rows, folds = reference_sample(data.targets, sets, np.random.default_rng(seed))
+        scores = score_squares(network.to(device), squares[rows] if len(rows) < len(squares) else squares)
+        self.familiarity_, self.network_ = Familiarity.fit(scores.features, scores.textures, folds), network.cpu()
         return self
 
     @classmethod
@@ -101,8 +99,15 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
         self = super().restore(tensors, metadata, classes)
         return self.set_params(flip=self.network_.flip, max_size=self.network_.architecture.side)
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "network_")
-
-    def _fitted_images(self, X: ArrayLike) -> np.ndarray:
+    def _fitted_images(self, X: ArrayLike) -> tuple[np.ndarray, Encoding]:
         return fitted_images(self, X)
+
+    def _class_weights(self, data: TrainingSet) -> np.ndarray:
+        """Each sample's. "balanced" gives every class the same total, sample weights included."""
+        if self.class_weight == "balanced":
+            totals = np.bincount(data.targets, data.weights)
+            return totals.sum() / np.count_nonzero(totals) / totals[data.targets]
+        weights = compute_sample_weight(self.class_weight, self.classes_[data.targets])
+        if not (np.isfinite(weights).all() and weights.min() > 0):
+            raise ValueError(f"every class weight must be positive and finite, got {self.class_weight}")
+        return weights

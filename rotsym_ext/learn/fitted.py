@@ -1,7 +1,9 @@
-"""What a trained network does with arrays of images. This needs no scikit-learn, which imports as slowly as torch."""
+"""The fitted CNN's scores, evidence and stored state. This needs no scikit-learn, which imports as slowly as torch."""
 
 import copy
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,58 +12,45 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..data.resize import fit_square
-from .arrays import as_fitted_images, describe
+from .devices import resolve_device
+from .familiarity import texture
 from .network import Architecture, Network
-from .training import default_device, predict
+from .prediction import FittedClassifier, Scores, check_stored_shape
 
 if TYPE_CHECKING:
     from .evidence import Evidence
 
-_BATCH_SIZE = 32  # on a CPU; a GPU takes a whole chunk
-_CHUNK = 256  # images that are resized at once
+_CPU_BATCH, _GPU_BATCH = 32, 256
 
 
-class FittedNetwork:
+class FittedNetwork(FittedClassifier):
     """A `RotationInvariantClassifier` without its fitting."""
 
     KIND = "cnn"
 
     network_: Network
-    classes_: np.ndarray
-    image_shape_: tuple[int, int, int]
-    device: str | torch.device | None = None
 
-    def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """Calibrated probabilities (n, classes), in the order of `classes_`."""
-        images = self._fitted_images(X)
-        network, device = self.network_, self._device()
-        if device.type != "cpu":
-            network = copy.deepcopy(network).to(device)  # the stored one stays where any machine can unpickle it
-        probabilities = np.empty((len(images), len(self.classes_)))
-        for start in range(0, len(images), _CHUNK):
-            chunk = as_squares(images[start : start + _CHUNK], network.architecture.side)
-            logits = predict(network, chunk, _BATCH_SIZE if device.type == "cpu" else _CHUNK)
-            probabilities[start : start + _CHUNK] = logits.double().softmax(1).numpy()
-        return probabilities
-
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        """The most probable label of each image."""
-        best = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[best]
+    def input_shape(self) -> tuple[int, ...]:
+        architecture = self.network_.architecture
+        return architecture.channels, architecture.side, architecture.side
 
     def explain(self, X: ArrayLike) -> list["Evidence"]:
         """Where, and at what angle, each image shows its predicted class."""
+        images, encoding = self._fitted_images(X)
+        found = [each for squares, _ in self._on_scale(images, encoding) for each in self.evidence(squares)]
+        return [evidence.on_image(*images.shape[2:]) for evidence in found]
+
+    def evidence(self, images: np.ndarray) -> list["Evidence"]:
+        """`explain` on the network's own square, for images that are on the model's scale."""
         from .evidence import find_evidence  # it needs SciPy, which prediction does not wait for
 
-        images = self._fitted_images(X)
-        squares = as_squares(images, self.network_.architecture.side)
-        return [find_evidence(self.network_, square).on_image(*images.shape[2:]) for square in squares]
+        network, squares = self._placed_network(), torch.from_numpy(self._as_input(images))
+        return [find_evidence(network, square) for square in squares.to(network.centre.device)]
 
     def export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The fitted state as tensors and JSON, for a model file."""
-        architecture = dataclasses.asdict(self.network_.architecture)
-        metadata = {"architecture": architecture, "flip": self.network_.flip, "image_shape": list(self.image_shape_)}
-        return self.network_.state_dict(), metadata
+        tensors, metadata = super().export()
+        metadata.update(architecture=dataclasses.asdict(self.network_.architecture), flip=self.network_.flip)
+        return {**tensors, **self.network_.state_dict()}, metadata
 
     @classmethod
     def restore(cls, tensors: dict[str, Tensor], metadata: dict[str, Any], classes: np.ndarray) -> Any:
@@ -69,26 +58,43 @@ class FittedNetwork:
         architecture = Architecture(**metadata["architecture"])
         if architecture.classes != len(classes):
             raise ValueError(f"{len(classes)} labels for {architecture.classes} outputs")
+        check_stored_shape((architecture.channels, architecture.side, architecture.side))
         with torch.device("meta"):  # the tensors bring their own memory, so a false size costs none
             network = Network(architecture, metadata["flip"])
-        network.load_state_dict(tensors, assign=True)
         self = cls()
-        describe(self, metadata["image_shape"], classes)
+        network.load_state_dict(self._restore(tensors, metadata, classes), assign=True)
         self.network_ = network.eval()
         return self
 
-    def _fitted_images(self, X: ArrayLike) -> np.ndarray:
-        return as_fitted_images(self, X)
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "network_")
 
-    def _device(self) -> torch.device:
-        return default_device() if self.device is None else torch.device(self.device)
+    def _as_input(self, images: np.ndarray) -> np.ndarray:
+        return as_squares(images, self.network_.architecture.side)
+
+    def _scorer(self) -> Callable[[np.ndarray], Scores]:
+        return partial(score_squares, self._placed_network())
+
+    def _placed_network(self) -> Network:
+        """The stored network stays on the CPU, where any machine can unpickle it."""
+        device = resolve_device(self.device)
+        return self.network_ if device.type == "cpu" else copy.deepcopy(self.network_).to(device)
 
 
-def as_squares(images: np.ndarray, side: int) -> Tensor:
+@torch.no_grad()
+def score_squares(network: Network, squares: np.ndarray) -> Scores:
+    device = network.centre.device
+    size = _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
+    batches = (batch.to(device) for batch in torch.from_numpy(squares).split(size))
+    parts = [(*network.logits_and_features(batch), texture(network.standardise(batch))) for batch in batches]
+    return Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+
+
+def as_squares(images: np.ndarray, side: int) -> np.ndarray:
     """float32 (n, C, side, side), in the images' own memory if they are that already."""
     if images.shape[2:] != (side, side):
         squares = np.empty((*images.shape[:2], side, side), dtype=np.float32)
         for square, image in zip(squares, images, strict=True):
             square[...] = fit_square(image, side)
         images = squares
-    return torch.from_numpy(np.require(images, np.float32, ["C", "W"]))
+    return np.require(images, np.float32, ["C", "W"])

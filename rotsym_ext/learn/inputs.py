@@ -1,6 +1,6 @@
 """Check what the estimators are given, by scikit-learn's conventions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,7 +9,11 @@ from sklearn.utils import Tags, check_array, check_consistent_length, column_or_
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from .arrays import as_fitted_images, as_images, describe
+from ..data.value_range import Encoding, Extremes, ValueRange, check_one_scale
+from .arrays import as_images, describe
+from .holdout import folds
+
+_REFERENCE_IMAGES, _REFERENCE_FOLDS = 2000, 5
 
 
 class ImageEstimator(BaseEstimator):
@@ -18,45 +22,69 @@ class ImageEstimator(BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        tags.input_tags.allow_nan = True
         return tags
 
 
-def training_images(estimator: Any, X: ArrayLike) -> np.ndarray:
+class TrainingSet(NamedTuple):
+    """Images (n, C, H, W) with their class indices, weights, groups if any, and places in X."""
+
+    images: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray | None
+    rows: np.ndarray
+    encoding: Encoding
+
+    def value_range(self, inputs: np.ndarray) -> ValueRange:
+        """The scale of the images, given as the model takes them. A set on two scales is refused."""
+        extremes = Extremes.in_batches(inputs)
+        check_one_scale(inputs, extremes, self.encoding, [f"X[{row}]" for row in self.rows])
+        return ValueRange.of(extremes, self.encoding)
+
+
+def training_images(estimator: Any, X: ArrayLike) -> tuple[np.ndarray, Encoding]:
     """`as_images`, after scikit-learn's checks."""
     return as_images(_checked(estimator, X))
 
 
 def training_set(
-    estimator: Any, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return images (n, C, H, W), class indices and weights, without the samples of weight zero.
-
-    Sets the estimator's `classes_`, `image_shape_` and `n_features_in_`.
-    """
-    images = training_images(estimator, X)
+    estimator: Any, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, groups: ArrayLike | None
+) -> TrainingSet:
+    """Leaves out the samples of weight zero, and sets the estimator's `classes_`, `image_shape_`, `n_features_in_`."""
+    images, encoding = training_images(estimator, X)
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None")
     labels = column_or_1d(y, warn=True)
     check_classification_targets(labels)
-    check_consistent_length(images, labels)
+    members = None if groups is None else column_or_1d(groups)
+    check_consistent_length(images, labels, members)
     weights = _as_weights(sample_weight, len(labels))
     classes, targets = np.unique(labels, return_inverse=True)
-    if not weights.all():
-        images, targets, weights = images[weights > 0], targets[weights > 0], weights[weights > 0]
-    if len(np.unique(targets)) < 2:
-        raise ValueError(f"needs at least two classes, but the images are all of one class, '{classes[targets[0]]}'")
+    rows = np.flatnonzero(weights)
+    if len(np.unique(targets[rows])) < 2:
+        only = classes[targets[rows[0]]]
+        raise ValueError(f"needs at least two classes, but the images are all of one class, '{only}'")
     describe(estimator, images.shape[1:], classes)
-    return images, targets, weights
+    images = images if weights.all() else images[rows]
+    return TrainingSet(images, targets[rows], weights[rows], None if members is None else members[rows], rows, encoding)
 
 
-def fitted_images(estimator: Any, X: ArrayLike) -> np.ndarray:
-    """`as_fitted_images`, after scikit-learn's checks."""
+def reference_sample(targets: np.ndarray, sets: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that `Familiarity` is fitted on, and their folds, which keep each of `sets` whole if there are two."""
+    rows = np.sort(rng.permutation(len(targets))[:_REFERENCE_IMAGES])
+    return rows, folds(targets[rows], sets[rows] if np.ptp(sets[rows]) else rows, _REFERENCE_FOLDS, rng)
+
+
+def fitted_images(estimator: Any, X: ArrayLike) -> tuple[np.ndarray, Encoding]:
+    """`as_images` for a fitted estimator, after scikit-learn's checks."""
     check_is_fitted(estimator)
-    return as_fitted_images(estimator, _checked(estimator, X))
+    return as_images(_checked(estimator, X), [estimator.image_shape_, estimator.input_shape()])
 
 
 def _checked(estimator: Any, X: ArrayLike) -> np.ndarray:
-    return check_array(X, ensure_2d=False, allow_nd=True, estimator=estimator, input_name="X")
+    array = check_array(X, ensure_2d=False, allow_nd=True, ensure_all_finite=False, estimator=estimator, input_name="X")
+    return np.ma.array(array, mask=np.ma.getmask(X)) if np.ma.is_masked(X) else array
 
 
 def _as_weights(sample_weight: ArrayLike | None, count: int) -> np.ndarray:

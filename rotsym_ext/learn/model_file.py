@@ -9,18 +9,23 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from ..data.preprocessing import Preprocessing
-from ..files import StrPath, atomic_write
+from ..data.value_range import ValueRange
+from ..files import StrPath
+from ..outputs import MODEL, MODEL_KEY, check_model_path, write_output
+from .devices import resolve_device
 from .fitted import FittedNetwork
 from .image_model import ImageModel
+from .migration import migrate
+from .prediction import FittedClassifier, check_stored_shape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Each kind's module and class. The class has the name as its `KIND`, `export() -> (tensors, JSON metadata)`, and the
 # class method `restore(tensors, metadata, classes)`.
 KINDS = {"cnn": ("estimator", "RotationInvariantClassifier"), "scattering": ("scattering_svm", "ScatteringClassifier")}
-_KEY = "rotsym"
 
 
 def estimator_class(kind: str) -> Any:
@@ -29,14 +34,21 @@ def estimator_class(kind: str) -> Any:
     return getattr(importlib.import_module(f".{module}", __package__), name)
 
 
-def save_model(model: ImageModel, path: StrPath) -> None:
-    """Write `model` to `path`. Whatever was there stays whole until the new file is."""
-    kind = getattr(model.classifier, "KIND", None)
+def save_model(model: ImageModel | FittedClassifier, path: StrPath) -> None:
+    """Write a model, or an estimator that was fitted on arrays, to `path`.
+
+    Only a model file is replaced, and it stays whole until the new one is.
+    """
+    classifier = model.classifier if isinstance(model, ImageModel) else model
+    kind = getattr(classifier, "KIND", None)
     if kind not in KINDS:
-        raise ValueError(f"a {type(model.classifier).__name__} cannot be saved as a model file")
-    if not hasattr(model.classifier, "classes_"):
+        raise ValueError(f"a {type(classifier).__name__} cannot be saved as a model file")
+    if not classifier.__sklearn_is_fitted__():
         raise ValueError("the classifier has not been fitted, so there is nothing to save")
-    tensors, metadata = model.classifier.export()
+    check_stored_shape(classifier.input_shape())
+    check_model_path(path)
+    model = model if isinstance(model, ImageModel) else ImageModel.of(model)
+    tensors, metadata = classifier.export()
     tensors = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
     header = {
         "version": FORMAT_VERSION,
@@ -46,19 +58,21 @@ def save_model(model: ImageModel, path: StrPath) -> None:
         "classifier": metadata,
     }
     header["checksum"] = _checksum(header, tensors)
-    with atomic_write(path) as file:
-        file.write(safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
+    write_output(path, MODEL, safetensors.torch.save(tensors, {MODEL_KEY: json.dumps(header)}))
 
 
-def load_model(path: StrPath, *, refittable: bool = True) -> ImageModel:
+def load_model(path: StrPath, *, refittable: bool = True, device: str | torch.device | None = None) -> ImageModel:
     """Read a model. A damaged, foreign or newer file raises a ValueError that names it.
 
-    Unless `refittable`, a CNN comes back as a `FittedNetwork`, which spares the import of scikit-learn.
+    Unless `refittable`, a CNN comes back as a `FittedNetwork`, which spares the import of scikit-learn. It
+    predicts on `device`, by default the GPU if there is one.
     """
+    if device is not None:
+        resolve_device(device)
     open(path, "rb").close()  # Python's own errors name the file and the cause
     try:
         with safetensors.safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_KEY)
+            text = (file.metadata() or {}).get(MODEL_KEY)
             if text is not None:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
@@ -68,20 +82,25 @@ def load_model(path: StrPath, *, refittable: bool = True) -> ImageModel:
     try:
         header = json.loads(text)
         if header["version"] <= FORMAT_VERSION:
-            return _restore(header, tensors, refittable)
+            return _restore(header, tensors, refittable, device)
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path}: the model file is damaged ({str(error).splitlines()[0]})") from error
     raise ValueError(
-        f"{path}: written by a newer rotsym_ext, in format {header['version']}; this one reads format {FORMAT_VERSION}"
+        f"{path}: written by a newer rotsym_ext, in format {header['version']}; this one reads up to {FORMAT_VERSION}"
     )
 
 
-def _restore(header: dict[str, Any], tensors: dict[str, Tensor], refittable: bool) -> ImageModel:
+def _restore(
+    header: dict[str, Any], tensors: dict[str, Tensor], refittable: bool, device: str | torch.device | None
+) -> ImageModel:
     if header.pop("checksum") != _checksum(header, tensors):
         raise ValueError("its checksum does not match")
+    migrate(header, tensors)
     kind = FittedNetwork if header["kind"] == FittedNetwork.KIND and not refittable else estimator_class(header["kind"])
     classifier = kind.restore(tensors, header["classifier"], np.array(header["labels"]))
-    return ImageModel(classifier, Preprocessing(**header["preprocessing"]))
+    classifier.device = device
+    fields = header["preprocessing"]
+    return ImageModel(classifier, Preprocessing(**{**fields, "values": ValueRange.from_json(fields["values"])}))
 
 
 def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:

@@ -196,7 +196,7 @@ class Network(nn.Module):
     def standardise(self, images: Tensor) -> Tensor:
         values = ((images - self.centre) / (_KNEE * self.scale)).clamp(-1e9, 1e9)
         # This is asinh, which torch does not vectorise.
-        return (_KNEE * (values.abs() + (values * values + 1).sqrt()).log()).copysign(values)
+        return _KNEE * (values.abs() + (values * values + 1).sqrt()).log() * values.sign()
 
     def pose(self, images: Tensor, turns: Sequence[float] = TURNS) -> Tensor:
         """(mirrors × turns × N, C, side, side), standardised."""
@@ -205,9 +205,15 @@ class Network(nn.Module):
         return torch.cat([turn(mirror, degrees) for mirror in mirrors for degrees in turns])
 
     def forward(self, images: Tensor) -> Tensor:
-        posed = self.pose(images)
-        logits = torch.cat([expert(posed) for expert in self.experts])
-        return logits.unflatten(0, (-1, len(images))).mean(0) / self.temperature
+        return self.logits_and_features(images)[0]
+
+    def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The features are the experts' pooled ones, averaged over every view, so they are invariant too."""
+        posed, count = self.pose(images), images.shape[0]
+        pooled = [expert.pool(posed) for expert in self.experts]
+        logits = torch.cat([expert.head(each) for expert, each in zip(self.experts, pooled, strict=True)])
+        features = torch.cat(pooled, dim=2).unflatten(0, (-1, count)).mean((0, 2))
+        return logits.unflatten(0, (-1, count)).mean(0) / self.temperature, features
 
     def _whitening(self, images: Tensor) -> Tensor:
         """The matrix that gives the first layer's patches nearly equal variance in every direction."""

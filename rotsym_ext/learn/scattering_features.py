@@ -10,15 +10,19 @@ from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from torch import Tensor
 
+from ..data.value_range import Extremes
 from ..scattering import ImageScattering, Stability, measure_stability
+from .devices import resolve_device
+from .familiarity import texture
 from .inputs import ImageEstimator, fitted_images, training_images
-from .training import default_device
 
 _BATCH_VALUES = 2**20
 # Mixtures of channels with less variance than this, such as the colour of grey images, hold only rounding errors.
 _LEAST_VARIANCE = 1e-5
 # Each layer has several times the blocks of the one before, and would otherwise outvote it.
 _LAYER_WEIGHT = 0.3
+# Pixels are clipped this many widths outside the range of all but a few images, so that a hot one sets no scale.
+_CLIP_WIDTHS, _CLIP_SHARE = 2, 0.05
 
 _build_network = functools.lru_cache(maxsize=4)(ImageScattering)
 
@@ -26,12 +30,13 @@ _build_network = functools.lru_cache(maxsize=4)(ImageScattering)
 class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ImageEstimator):
     """Turns images `(n, H, W)` or `(n, C, H, W)` into rows of features that are ready for a kernel method.
 
-    `fit` learns to decorrelate the channels, and to centre and scale the features so that two training images are a
-    mean squared distance of 1 apart. The parameters are those of `rotsym_ext.scattering.ImageScattering`.
+    `fit` learns to clip wild pixels, to decorrelate the channels, and to centre and scale the features so that two
+    training images are a mean squared distance of 1 apart. `device` is where to compute, by default the GPU if there is
+    one. The other parameters are those of `rotsym_ext.scattering.ImageScattering`.
     """
 
     # What `fit` learns.
-    ARRAYS = ("channel_mean_", "whitening_", "mean_", "gain_")
+    ARRAYS = ("limits_", "channel_mean_", "whitening_", "mean_", "gain_")
 
     image_shape_: tuple[int, ...]
 
@@ -45,6 +50,7 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, I
         depth: int = 2,
         degree: int = 3,
         rings: int = 3,
+        device: str | torch.device | None = None,
     ) -> None:
         self.invariant = invariant
         self.flip = flip
@@ -53,15 +59,17 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, I
         self.depth = depth
         self.degree = degree
         self.rings = rings
+        self.device = device
 
     def fit(self, X: ArrayLike, y: object = None) -> "ScatteringTransformer":
         self.fit_transform(X)
         return self
 
     def fit_transform(self, X: ArrayLike, y: object = None) -> np.ndarray:
-        images = training_images(self, X)
+        images, _ = training_images(self, X)
         self.image_shape_, self.n_features_in_ = images.shape[1:], images[0].size
-        self.channel_mean_, self.whitening_ = _whitening(images)
+        self.limits_ = np.stack([_limits(images[:, channel, None]) for channel in range(images.shape[1])], axis=1)
+        self.channel_mean_, self.whitening_ = _whitening(images, self.limits_)
         features = self._pooled(images)  # (n, channels, blocks, features)
 
         # A block's features share most of their scale, so that one which hardly varies is not blown up.
@@ -76,6 +84,17 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, I
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         return self._scaled(self._pooled(self._fitted_images(X)))
+
+    def input_shape(self) -> tuple[int, ...]:
+        return self.image_shape_
+
+    def textures(self, X: ArrayLike) -> Tensor:
+        """`familiarity.texture` of the decorrelated channels."""
+        return torch.cat([texture(self._whitened(batch)).cpu() for batch in _batches(self._fitted_images(X))])
+
+    def options(self) -> dict[str, Any]:
+        """The parameters that decide the features."""
+        return {name: value for name, value in self.get_params().items() if name != "device"}
 
     def stability(self, X: ArrayLike, tau: Tensor) -> Stability:
         """How far `tau` moves each image's feature maps, before the root and the pooling, beside the proven bounds."""
@@ -93,10 +112,10 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, I
         return self.mean_.size
 
     def _network(self) -> ImageScattering:
-        return _build_network(self.image_shape_[1:], **self.get_params())
+        return _build_network(self.image_shape_[1:], **self.options())
 
     def _fitted_images(self, X: ArrayLike) -> np.ndarray:
-        images = fitted_images(self, X)
+        images, _ = fitted_images(self, X)
         if images.shape[1:] == self.image_shape_:
             return images
         if not self.invariant:
@@ -104,8 +123,9 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, I
         return np.rot90(images, axes=(2, 3))
 
     def _whitened(self, images: np.ndarray) -> Tensor:
-        mixed = np.einsum("nchw,cd->ndhw", images - self.channel_mean_[:, None, None], self.whitening_, optimize=True)
-        return torch.from_numpy(mixed).to(default_device(), torch.float32)
+        centred = _clipped(images, self.limits_) - self.channel_mean_[:, None, None]
+        mixed = np.einsum("nchw,cd->ndhw", centred, self.whitening_, optimize=True)
+        return torch.from_numpy(mixed).to(resolve_device(self.device), torch.float32)
 
     def _pooled(self, images: np.ndarray) -> np.ndarray:
         network = self._network()
@@ -121,10 +141,22 @@ def _batches(images: np.ndarray) -> list[np.ndarray]:
     return np.array_split(images, min(len(images), math.ceil(images.size / _BATCH_VALUES)))
 
 
-def _whitening(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _limits(channel: np.ndarray) -> np.ndarray:
+    """The lowest and the highest value to keep, of images (n, 1, H, W)."""
+    lows, highs = Extremes.in_batches(channel)
+    low, high = np.quantile(lows, _CLIP_SHARE, method="higher"), np.quantile(highs, 1 - _CLIP_SHARE, method="lower")
+    reach = _CLIP_WIDTHS * (high - low) if low < high else math.inf
+    return np.array([low - reach, high + reach])
+
+
+def _clipped(images: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    return np.clip(images, *limits[..., None, None], dtype=np.float64)
+
+
+def _whitening(images: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The channels' means, and a matrix `(channels, components)` that makes them uncorrelated, of variance 1."""
-    mean = images.mean((0, 2, 3), dtype=np.float64)
-    centred = (batch - mean[:, None, None] for batch in _batches(images))
+    mean = np.sum([_clipped(batch, limits).sum((0, 2, 3)) for batch in _batches(images)], axis=0) / images[:, 0].size
+    centred = (_clipped(batch, limits) - mean[:, None, None] for batch in _batches(images))
     covariance = sum(np.tensordot(batch, batch, ((0, 2, 3), (0, 2, 3))) for batch in centred) / images[:, 0].size
     spread = np.sqrt(np.diag(covariance))
     spread = np.where(spread > 1e-7 * np.abs(mean), spread, np.inf)  # a constant channel says nothing

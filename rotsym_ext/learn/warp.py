@@ -17,8 +17,8 @@ def turn(images: Tensor, degrees: float) -> Tensor:
     """Turn (N, C, side, side) images counter-clockwise about their centre."""
     if degrees == 0:
         return images
-    radians = images.new_full((len(images),), math.radians(degrees))
-    return _resample(images, _rotations(radians), images.new_zeros(len(images), 1, 2))
+    radians = images.new_full((images.shape[0],), math.radians(degrees))
+    return _resample(images, _rotations(radians), images.new_zeros(images.shape[0], 1, 2))
 
 
 def distort(images: Tensor, generator: torch.Generator, flip: bool) -> Tensor:
@@ -49,7 +49,7 @@ def _rotations(radians: Tensor) -> Tensor:
 
 
 def _uniform(images: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    return torch.rand(len(images), count, generator=generator, device=images.device, dtype=images.dtype)
+    return torch.rand(images.shape[0], count, generator=generator, device=images.device, dtype=images.dtype)
 
 
 def _resample(images: Tensor, maps: Tensor, shifts: Tensor) -> Tensor:
@@ -57,5 +57,5 @@ def _resample(images: Tensor, maps: Tensor, shifts: Tensor) -> Tensor:
     side = images.shape[-1]
     steps = (2 * torch.arange(side, device=images.device, dtype=images.dtype) - (side - 1)) / side
     points = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), dim=-1).view(1, -1, 2)
-    grid = torch.baddbmm(shifts, points.expand(len(images), -1, -1), maps).view(-1, side, side, 2)
+    grid = torch.baddbmm(shifts, points.expand(images.shape[0], -1, -1), maps).view(-1, side, side, 2)
     return torch.nn.functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)

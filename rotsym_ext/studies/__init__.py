@@ -1,5 +1,6 @@
 """Kohler and Walter's tables and rate of convergence, stability reports, and their plots."""
 
+from ..lazy import submodules
 from .paper import Candidate, candidates
 from .rate import measure_rate
 from .tables import reproduce_mnist_rot, reproduce_squares
@@ -14,3 +15,5 @@ __all__ = [
     "reproduce_squares",
     "theorem_architecture",
 ]
+
+__getattr__ = submodules(__name__)

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from ..data.mnist import SIDE, load_mnist_rot
 from ..files import StrPath
+from ..learn.devices import resolve_device
 from ..learn.selection import error_rate
-from ..learn.training import default_device, predict, squared_error, train
+from ..learn.training import predict, squared_error, train
 from ..nn import RotateConvMax
 from ..ops.options import whole
-from .figures import check_figure_path, save_figure
+from ..outputs import check_figure_path
+from .figures import save_figure
 from .paper import DIGITS, RECIPE, Candidate, published
 from .runs import MAX_SEED
 from .sources import Digits, Squares
@@ -41,16 +43,23 @@ class Demo:
     paper: dict[str, float]
 
 
-def run_demo(picture: StrPath, mnist: StrPath | None = None, *, seed: int = 0, epochs: int | None = None) -> Demo:
+def run_demo(
+    picture: StrPath,
+    mnist: StrPath | None = None,
+    *,
+    seed: int = 0,
+    epochs: int | None = None,
+    device: str | torch.device | None = None,
+) -> Demo:
     """Train on squares, or on rotated 4 against 9 if `mnist` is given, and save a picture of test images."""
     whole("seed", seed, 0, MAX_SEED)
     recipe = RECIPE if epochs is None else replace(RECIPE, epochs=epochs)
     check_figure_path(picture)
+    device = resolve_device(device)
     source = Squares() if mnist is None else Digits(load_mnist_rot(mnist, DIGITS))
     side, classes = (32, ("whole", "cut")) if mnist is None else (SIDE, tuple(map(str, DIGITS)))
     source.check(side, SAMPLES)
     sample = source.draw(side, SAMPLES, seed)
-    device = default_device()
     model = NETWORK.build(torch.Generator().manual_seed(seed)).to(device)
     start = time.perf_counter()
     train(model, sample.train_images, sample.train_labels, squared_error, recipe, seed=seed)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,16 @@ from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 
 from ..data.images import read_image
-from ..data.preprocessing import Fitted
 from ..data.resize import fit_square
 from ..files import StrPath
 from ..learn.evidence import Evidence
 from ..learn.image_model import ImageModel
-from .figures import save_figure
+from ..outputs import check_figure_path
+from .figures import render, save_figure
 
 _SHOWN_SIDE = 512
+_DPI = 100
+_PATH_LENGTH = 90  # characters that fit the picture's width
 _ARROW = 0.16  # of the image's longer side
 _MARK = "#ffe600"
 
@@ -25,8 +28,10 @@ _MARK = "#ffe600"
 class Explanation:
     """A prediction, and its `Evidence` on the model's square. `x` and `y` are in the upright file's own pixels."""
 
+    path: Path
     label: Any
     probability: float
+    unfamiliar: bool
     x: float
     y: float
     evidence: Evidence
@@ -35,12 +40,20 @@ class Explanation:
 
     def draw(self, path: StrPath) -> None:
         """Save a picture of the image beside its heat map, both marked with the decisive evidence."""
+        check_figure_path(path)
+        save_figure(self._figure(), path, _DPI)
+
+    def png(self) -> bytes:
+        """What `draw` saves under a name that ends in .png."""
+        return render(self._figure(), ".png", _DPI)
+
+    def _figure(self) -> Figure:
         height, width = self.size
         half, centre_x, centre_y = max(self.size) / 2, (width - 1) / 2, (height - 1) / 2
         extent = (centre_x - half, centre_x + half, centre_y + half, centre_y - half)
-        figure = Figure(figsize=(7.2, 4.1))
+        figure = Figure(figsize=(7.2, 4.3))
         plain, heated = figure.subplots(
-            1, 2, gridspec_kw={"left": 0.02, "right": 0.98, "bottom": 0.07, "top": 0.9, "wspace": 0.03}
+            1, 2, gridspec_kw={"left": 0.02, "right": 0.98, "bottom": 0.065, "top": 0.86, "wspace": 0.03}
         )
         plain.imshow(self.preview, extent=extent)
         heated.imshow(self.preview.mean(axis=2), extent=extent, cmap="gray", vmin=-0.3, vmax=1.1)
@@ -60,9 +73,12 @@ class Explanation:
         where = f"x {self.x:.0f}, y {self.y:.0f}, {' or '.join(f'{turn:.0f}°' for turn in turns) or 'no clear angle'}"
         plain.set_xlabel(f"strongest evidence: {where}")
         heated.set_xlabel("red speaks for the label, blue against")
-        label = str(self.label).encode(errors="replace").decode()
-        figure.suptitle(f"{label} ({self.probability:.1%})", parse_math=False)
-        save_figure(figure, path, dpi=100)
+        label, name = (str(text).encode(errors="replace").decode() for text in (self.label, self.path))
+        doubt = ", but unlike the training images" if self.unfamiliar else ""
+        figure.suptitle(f"{label} ({self.probability:.1%}){doubt}", parse_math=False)
+        name = name if len(name) <= _PATH_LENGTH else f"…{name[1 - _PATH_LENGTH :]}"
+        figure.text(0.5, 0.885, name, ha="center", fontsize="small", parse_math=False)
+        return figure
 
 
 def check_explainable(model: ImageModel) -> None:
@@ -74,12 +90,11 @@ def explain_file(model: ImageModel, path: StrPath) -> Explanation:
     """Classify one image file, and find the evidence for its label."""
     check_explainable(model)
     picture = read_image(path)
-    image = model.preprocessing.conform(Fitted.of(picture, str(path), model.preprocessing.side))[None]
-    probabilities, (evidence,) = model.classifier.predict_proba(image)[0], model.classifier.explain(image)
+    image, oversized = model.preprocessing.prepare(picture, str(path))
+    (answer,), (evidence,) = model.classify([Path(path)], [image], [oversized]), model.classifier.evidence(image[None])
     _, height, width = picture.samples.shape
-    label = model.classifier.classes_.tolist()[probabilities.argmax()]
     x, y = evidence.position(height, width)
-    return Explanation(label, float(probabilities.max()), x, y, evidence, (height, width), _preview(picture.samples))
+    return Explanation(*answer, answer.unfamiliar, x, y, evidence, (height, width), _preview(picture.samples))
 
 
 def _preview(pixels: np.ndarray) -> np.ndarray:

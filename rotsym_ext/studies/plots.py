@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from ..outputs import STUDY
 from .figures import save_figure
 from .runs import Record
 
@@ -27,7 +28,7 @@ def save_box_plot(results: Record, path: Path) -> None:
     row[0].set(ylabel="test error", ylim=(0, None))
     row[-1].legend(fontsize="small")
     figure.suptitle(results["settings"]["data"])
-    save_figure(figure, path)
+    save_figure(figure, path, kind=STUDY)
 
 
 def save_rate_plot(results: Record, path: Path) -> None:
@@ -48,4 +49,4 @@ def save_rate_plot(results: Record, path: Path) -> None:
     axes.set_xticks(sizes, map(str, sizes))
     axes.set_xticks([], minor=True)
     axes.legend()
-    save_figure(figure, path)
+    save_figure(figure, path, kind=STUDY)

@@ -12,9 +12,9 @@ from typing import Any
 
 import joblib
 import numpy as np
-import torch
 
-from ..files import atomic_write
+from ..learn.devices import default_device
+from ..outputs import STUDY, STUDY_RUNS, STUDY_SETTINGS, check_output, write_output
 from ..progress import track
 
 Record = dict[str, Any]
@@ -22,14 +22,12 @@ MAX_SEED = 2**63 - 1
 
 
 def write_json(path: Path, content: Record) -> None:
-    with atomic_write(path) as file:
-        file.write(json.dumps(content, indent=2).encode() + b"\n")
+    write_output(path, STUDY, json.dumps(content, indent=2).encode() + b"\n")
 
 
 def write_report(directory: Path, results: Record, table: str) -> None:
     write_json(directory / "results.json", results)
-    with atomic_write(directory / "table.md") as file:
-        file.write(table.encode())
+    write_output(directory / "table.md", STUDY, table.encode())
 
 
 def run_seed(*keys: int) -> int:
@@ -58,11 +56,11 @@ def complete(
     if jobs is not None and jobs < 1:
         raise ValueError(f"jobs must be at least 1, got {jobs}")
     _claim(directory, json.loads(json.dumps(settings)), outputs)
-    paths = {name: directory / "runs" / f"{name}.json" for name in runs}
+    paths = {name: directory / STUDY_RUNS / f"{name}.json" for name in runs}
     records = {name: _read_run(path, name) for name, path in paths.items() if path.exists()}
     pending = [name for name in runs if name not in records]
     if pending:
-        workers = jobs or (1 if torch.cuda.is_available() else joblib.cpu_count())
+        workers = jobs or (1 if default_device().type == "cuda" else joblib.cpu_count())
         parallel = joblib.Parallel(
             min(workers, len(pending)),
             batch_size=1,
@@ -96,7 +94,7 @@ def _end_with_parent(pid: int) -> None:
 
 def _claim(directory: Path, settings: Record, outputs: Sequence[str]) -> None:
     """Start a study in `directory`, or check that the one there is this one."""
-    path = directory / "settings.json"
+    path = directory / STUDY_SETTINGS
     if path.exists():
         saved = _read_json(path, "use another folder")
         for key in {**settings, **saved}:
@@ -106,14 +104,16 @@ def _claim(directory: Path, settings: Record, outputs: Sequence[str]) -> None:
                     "repeat its settings to resume it, or use another folder"
                 )
     else:
-        for name in (*outputs, "runs"):
+        for name in (*outputs, STUDY_RUNS):
             if (directory / name).exists():
                 raise ValueError(
                     f"{directory / name} exists, and no settings.json says whose it is: use another folder"
                 )
         directory.mkdir(parents=True, exist_ok=True)
         write_json(path, settings)
-    (directory / "runs").mkdir(exist_ok=True)
+    (directory / STUDY_RUNS).mkdir(exist_ok=True)
+    for name in outputs:
+        check_output(directory / name, STUDY)
 
 
 def _read_run(path: Path, name: str) -> Record:

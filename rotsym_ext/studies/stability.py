@@ -58,7 +58,7 @@ def stability_report(classifier: Any, X: ArrayLike, *, angles: int = 72, seed: i
     as long as their Jacobians stay within 1/2.
     """
     angles = whole("angles", angles, 1, MAX_ANGLES)
-    images = torch.from_numpy(as_images(X).astype(np.float32, order="C"))
+    images = torch.from_numpy(as_images(X)[0].astype(np.float32, order="C"))
     layout = np.shape(X)[1:]
     batches = images.split(max(1, _BATCH_VALUES // images[0].numel()))
 

@@ -1,0 +1,24 @@
+"""Bring the contents of an earlier model file up to the present format."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.value_range import Encoding, ValueRange
+
+# Version 1 kept one word for the scale: integers of up to 16 bits, floats within ±2, or larger floats. These are the
+# largest values that a file may then have.
+_VERSION_1_LIMITS = {"fractions": 2.0, "small": 12.0, "large": math.inf}
+
+
+def migrate(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """In place. The model's answers stay the same."""
+    if header["version"] == 1:
+        limit = _VERSION_1_LIMITS[header["preprocessing"].pop("scale")]
+        header["preprocessing"]["values"] = dataclasses.asdict(ValueRange(Encoding(), -limit, limit))
+        header["classifier"]["values"] = None
+        if header["kind"] == "scattering":
+            tensors["limits_"] = torch.tensor([[-math.inf], [math.inf]]).repeat(1, len(tensors["channel_mean_"]))
