@@ -14,11 +14,11 @@ import numpy as np
 import typer
 from copy_sets import EDITS, SIDES, as_array, chain, jpeg, originals, quarter, reflected
 
-from rotsym_ext import ScatteringClassifier
 from rotsym_ext.data.folders import LabelledImages
 from rotsym_ext.learn.copies import find_copies
 from rotsym_ext.learn.holdout import hold_out
 from rotsym_ext.learn.labelled import evaluate
+from rotsym_ext.learn.scattering_svm import ScatteringClassifier
 
 app = typer.Typer()
 
