@@ -11,7 +11,6 @@ _NEIGHBOURS = 5
 _MAX_COLUMNS = 256  # longer rows are shortened by a count sketch, which keeps their distances
 _QUANTILE = 0.99
 _FENCE = 3.0  # Tukey's, in interquartile ranges, so that a few odd training images do not raise the limit
-_DOUBT = 3.0  # over the root of the number of images: the share by which the limit is widened
 _FEATURE_SHRINKAGE, _TEXTURE_SHRINKAGE = 1.0, 0.05
 _TEXTURE_SPREAD = 0.1  # the least change that counts: a tenth of a standard unit, or of a contrast
 _FLAT = 0.01  # in standard units
@@ -105,7 +104,8 @@ def _fit_neighbours(rows: Tensor, folds: Tensor, least_spread: float, shrinkage:
     radii.clamp_(min=0.1)  # of a standard unit, where images repeat exactly
     scores = torch.cat([_score(radii[held], radii[nearest].mean(1)) for held, nearest in found]).log()
     lower, upper, high = scores.quantile(torch.tensor([0.25, 0.75, _QUANTILE]))
-    limit = high.minimum(upper + _FENCE * (upper - lower)).exp() * (1 + _DOUBT / math.sqrt(len(rows)))
+    margin = 1 / math.sqrt(len(rows)) + 4 / len(rows)  # few images show little of the tail
+    limit = high.minimum(upper + _FENCE * (upper - lower)).exp() * (1 + margin)
     whitening = _whitening(rows, shrinkage)
     return {
         "mean": mean,
