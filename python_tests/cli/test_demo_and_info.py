@@ -19,7 +19,7 @@ def rotsym(*arguments):
 def test_help_lists_the_commands_without_importing_torch():
     script = (
         "import atexit, sys; sys.argv = ['rotsym', '--help']; atexit.register(lambda: print('torch' in sys.modules));"
-        "from rotsym_ext.cli import main; main()"
+        "from rotsym_main import main; main()"
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert {"demo", "info", "reproduce"} <= set(output.split())

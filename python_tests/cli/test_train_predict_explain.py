@@ -71,7 +71,7 @@ def test_predict_labels_every_file(model, folder, capsys):
 
 
 def test_predict_imports_no_slow_library_but_torch(model, folder):
-    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from rotsym_ext.cli import main; main()"
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from rotsym_main import main; main()"
     command = [sys.executable, "-c", script, "predict", model, folder]
     modules = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     assert "torch" in modules and not modules & {"sklearn", "scipy", "matplotlib", "tifffile", "torch._dynamo"}

@@ -1,4 +1,7 @@
-"""Eager calls leave out the dispatcher, but never where it has a part to play."""
+"""Eager calls go through torch's dispatcher, and the package survives a change in torch's private names."""
+
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -17,15 +20,6 @@ def step(inputs, grad=torch.ones_like):
     inputs = [x.detach().requires_grad_() for x in inputs]
     values = CASE.fused(*inputs).values
     return values, *torch.autograd.grad(values, inputs, grad(values))
-
-
-def test_plain_calls_leave_it_out(device, monkeypatch):
-    expected = step(CASE.inputs(device=device))
-    for name in ("FUSED", "FUSED_BACKWARD"):
-        monkeypatch.delattr(library, name)
-    assert_close(step(CASE.inputs(device=device)), expected)
-    with torch.inference_mode():
-        assert_close(CASE.fused(*CASE.inputs(device=device)).values, expected[0])
 
 
 @pytest.mark.parametrize("base", [TorchDispatchMode, TorchFunctionMode])
@@ -62,3 +56,32 @@ def test_a_subclass_without_storage(device):
     first, second = CASE.inputs(device=device), [x * 2 for x in CASE.inputs(device=device)]
     got = step([TwoTensor(a, b) for a, b in zip(first, second, strict=True)])
     assert_close(([x.a for x in got], [x.b for x in got]), (step(first), step(second)))
+
+
+RENAMED = """
+import torch
+from torch.autograd import forward_ad
+
+hidden = [
+    (torch._C, "_AutoDispatchBelowAutograd"),
+    (torch._C, "_are_functorch_transforms_active"),
+    (torch, "_convolution"),
+    (forward_ad, "_current_level"),
+]
+kept = [getattr(*each) for each in hidden]
+for each in hidden:
+    delattr(*each)
+import rotsym_ext as rs
+
+for each, value in zip(hidden, kept):  # torch itself needs them
+    setattr(*each, value)
+images = torch.arange(4.0).view(1, 1, 2, 2).requires_grad_()
+values = rs.rotate_conv_max(images, [torch.full((1, 1, 1, 1), 2.0)], [torch.ones(1)], torch.ones(1, 1)).values
+print(values.item(), torch.autograd.grad(values, images)[0].flatten().tolist())
+"""
+
+
+def test_a_torch_without_our_private_names_gets_the_reference():
+    ended = subprocess.run([sys.executable, "-c", RENAMED], capture_output=True, text=True, check=True)
+    assert ended.stdout == "7.0 [0.0, 0.0, 0.0, 2.0]\n"
+    assert "lacks _C._AutoDispatchBelowAutograd" in ended.stderr

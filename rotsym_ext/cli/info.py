@@ -10,7 +10,7 @@ def info() -> None:
     """Show how the kernels were built and what they will run on."""
     import torch
 
-    from .. import build_info
+    from ..ops import build_info
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     facts = {**build_info(), "torch": torch.__version__, "threads": torch.get_num_threads(), "gpus": gpus}

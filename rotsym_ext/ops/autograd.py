@@ -5,27 +5,24 @@ kernels found, so they are right but cost what plain PyTorch costs. In forward m
 reference, and a tangent that reaches an op all the same raises an error.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import fallback, library
-from .library import FUSED, FUSED_BACKWARD, LIBRARY, ROTATE, ROTATE_BACKWARD, as_options, as_views, below_autograd
+from . import fallback
+from .library import FUSED, FUSED_BACKWARD, LIBRARY, ROTATE, ROTATE_BACKWARD, as_options, as_views
 from .options import Options, Views
+from .torch_internals import below_autograd, in_forward_mode, in_func_transform
 
 
 class _Function(torch.autograd.Function):
     generate_vmap_rule = True
 
-    @classmethod
-    def run(cls, *arguments: Any) -> Any:
-        """`apply`, less its search for default arguments, which takes longer than a small kernel."""
-        if torch._C._are_functorch_transforms_active():
-            return cls.apply(*arguments)
-        base: Any = super(torch.autograd.Function, cls)
-        return base.apply(*torch._functorch.utils.unwrap_dead_wrappers(arguments))
+    def __init_subclass__(cls) -> None:
+        cls.forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]  # `apply` asks each time
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -53,7 +50,7 @@ class Rotate(_Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, RotateBackward.run(ctx.linear, grad, *ctx.size)
+        return None, RotateBackward.apply(ctx.linear, grad, *ctx.size)
 
 
 class RotateBackward(_Function):
@@ -68,13 +65,14 @@ class RotateBackward(_Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, Rotate.run(ctx.linear, grad), None, None
+        return None, Rotate.apply(ctx.linear, grad), None, None
 
 
 class Fused(_Function):
     @staticmethod
     def forward(options: Options, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        return library.fused_forward(inputs, options)
+        with below_autograd():
+            return FUSED(inputs, *options)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -89,7 +87,7 @@ class Fused(_Function):
             return (None,) * len(ctx.needs_input_grad)
         indices, *inputs = ctx.saved_tensors
         needed = ctx.needs_input_grad[1:]
-        run = FusedBackward.run if torch.is_grad_enabled() or forward_mode() else FusedBackward.forward
+        run = FusedBackward.apply if torch.is_grad_enabled() or in_forward_mode() else FusedBackward.forward
         grads = iter(run(ctx.options, needed, indices, grad, *inputs))
         return None, *[next(grads) if need else None for need in needed]
 
@@ -97,7 +95,8 @@ class Fused(_Function):
 class FusedBackward(_Function):
     @staticmethod
     def forward(options: Options, needed: Sequence[bool], indices: Tensor, grad: Tensor, *inputs: Tensor) -> Any:
-        return tuple(library.fused_backward(grad, indices, inputs, needed, options))
+        with below_autograd():
+            return tuple(FUSED_BACKWARD(grad, indices, inputs, needed, *options))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -115,30 +114,28 @@ class FusedBackward(_Function):
             return None, None, None, *torch.func.vjp(gradients, *primals)[1](outer)
 
 
-def forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
-
-
 def _recorded(*inputs: Tensor) -> bool:
-    """Whether something may be differentiated. Otherwise a call skips autograd, which saves microseconds."""
-    wanted = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
-    return wanted or forward_mode() or torch._C._are_functorch_transforms_active()
+    """Whether something may be differentiated."""
+    wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    return wanted or in_forward_mode() or in_func_transform()
 
 
 def rotate(views: Views, images: Tensor) -> Tensor:
-    return (Rotate.run if _recorded(images) else Rotate.forward)(views, images)
+    return (Rotate.apply if _recorded(images) else Rotate.forward)(views, images)
 
 
 def fused(options: Options, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return (Fused.run if _recorded(*inputs) else Fused.forward)(options, *inputs)
+    return (Fused.apply if _recorded(*inputs) else Fused.forward)(options, *inputs)
 
 
 def _fused_backward(grad: Tensor, indices: Tensor, inputs: list[Tensor], needed: list[bool], *fields: Any) -> Any:
-    return list(FusedBackward.run(as_options(fields), tuple(needed), indices, grad, *inputs))
+    return list(FusedBackward.apply(as_options(fields), tuple(needed), indices, grad, *inputs))
 
 
 # Compiled and exported programs call the ops themselves, and find the same derivatives there.
 LIBRARY.impl(ROTATE, lambda images, *fields: rotate(as_views(fields), images), "Autograd")
-LIBRARY.impl(ROTATE_BACKWARD, lambda grad, h, w, *fields: RotateBackward.run(as_views(fields), grad, h, w), "Autograd")
+LIBRARY.impl(
+    ROTATE_BACKWARD, lambda grad, h, w, *fields: RotateBackward.apply(as_views(fields), grad, h, w), "Autograd"
+)
 LIBRARY.impl(FUSED, lambda inputs, *fields: fused(as_options(fields), inputs), "Autograd")
 LIBRARY.impl(FUSED_BACKWARD, _fused_backward, "Autograd")

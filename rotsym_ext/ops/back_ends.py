@@ -9,6 +9,7 @@ import torch
 from .. import _native
 from . import cpu, cuda, fallback
 from .cuda_device import gpu_at
+from .torch_internals import MISSING, constant_under_compile
 
 KERNELS = {"cpu": cpu, "cuda": cuda}  # the devices for which the ops are registered
 
@@ -20,6 +21,8 @@ _REINSTALL = (
 
 def _obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on a device, and how to get them. Each GPU of a machine has its own answer."""
+    if MISSING:
+        return f"torch {torch.__version__} lacks {', '.join(MISSING)}. Update rotsym_ext, or use an earlier torch."
     if device.type != "cuda" or device.index >= torch.cuda.device_count():  # only fake tensors lie on an absent GPU
         return None
     if torch.version.hip:  # ROCm's devices are called "cuda" too
@@ -49,9 +52,6 @@ def back_end(device: torch.device) -> ModuleType:
     return KERNELS[device.type]
 
 
+@constant_under_compile
 def has_kernels(device: torch.device) -> bool:
     return back_end(device) is not fallback
-
-
-# What `torch.compiler.assume_constant_result` does, but that takes seconds to import Dynamo.
-has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _native
+from . import torch_internals
 from .checks import split_inputs
 from .cpu import addresses
 from .cuda_device import Gpu
@@ -39,8 +40,7 @@ def _convolve(maps: Tensor, weight: Tensor, stride: int, padding: Sequence[int],
     dtype, cudnn = maps.dtype, torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()
     if not (cudnn or tf32) and torch.backends.cuda.matmul.fp32_precision == "tf32":
         maps, weight = maps.double(), weight.double()  # cuBLAS then does the work, and obeys that setting alone
-    # Unlike conv2d, this takes as arguments the flags that are otherwise the whole process's.
-    maps = torch._convolution(
+    maps = torch_internals.convolution(
         maps,
         weight,
         bias=None,

@@ -24,8 +24,8 @@ class Gpu:
     def launch(self, kernel: Callable[..., None], data: Tensor, *arguments: Any) -> None:
         """Calls one of `kernels` on the device of `data` and its current stream."""
         index = data.get_device()
-        with torch.cuda._DeviceGuard(index):
-            kernel(*arguments, (index, torch._C._cuda_getCurrentRawStream(index)))
+        with torch.cuda.device(index):
+            kernel(*arguments, (index, torch.cuda.current_stream(index).cuda_stream))
 
     def forward_schedule(self, plan: _native.Plan, images: Tensor) -> Any:
         """None where the pass should go through cuDNN."""
@@ -48,7 +48,7 @@ def gpu_at(index: int) -> Gpu:
 def _needs(images: Tensor) -> tuple[int, bool, bool]:
     """The batch size, whether in float64, and whether torch's own convolutions may use TF32."""
     tf32 = (
-        torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+        torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
         and torch.backends.cudnn.enabled  # that setting is cuDNN's alone
         and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"  # which NVIDIA's libraries obey above all settings
     )

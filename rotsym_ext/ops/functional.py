@@ -11,6 +11,7 @@ from .checks import join_inputs
 from .library import FUSED, ROTATE
 from .options import Angles, Fill, Options, parse_options, parse_views
 from .reference import Maxima
+from .torch_internals import in_forward_mode, in_func_transform
 
 
 def _needs_plain_torch(device: torch.device) -> bool:
@@ -19,11 +20,11 @@ def _needs_plain_torch(device: torch.device) -> bool:
     Without kernels they would serve, but autograd and the compiler do better on the reference itself.
     """
     if torch.compiler.is_compiling():
-        if torch.onnx.is_in_onnx_export() or torch._C._are_functorch_transforms_active():
+        if torch.onnx.is_in_onnx_export() or in_func_transform():
             return True
         if torch.compiler.is_exporting():  # the program may run on another GPU, so the ops choose when it does
             return device.type not in KERNELS
-    elif torch.jit.is_tracing() or autograd.forward_mode():
+    elif torch.jit.is_tracing() or in_forward_mode():
         return True
     return not has_kernels(device)
 

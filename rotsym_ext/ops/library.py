@@ -3,14 +3,11 @@
 The fused ops take their tensors as one list: images, each layer's weight, each layer's bias, the readout.
 """
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function
 
 from .back_ends import KERNELS, back_end
 from .checks import check_shapes, check_tensors
@@ -57,64 +54,28 @@ def _rotate_backward(grad: Tensor, height: int, width: int, *fields: Any) -> Ten
     return back_end(grad.device).rotate_backward(grad, shape, views)
 
 
-def _forward(inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
+def _forward(inputs: Sequence[Tensor], *fields: Any) -> tuple[Tensor, Tensor]:
+    options = as_options(fields)
     return back_end(inputs[0].device).forward(checked_plan(inputs, options), inputs, options)
 
 
 def _backward(
-    grad: Tensor, indices: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool], options: Options
+    grad: Tensor, indices: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool], *fields: Any
 ) -> list[Tensor]:
+    options = as_options(fields)
     plan = checked_plan(inputs, options)
     check_winners(grad, indices, inputs, options)
     return back_end(grad.device).backward(plan, grad, indices, inputs, needed, options)
 
 
-_KEYS = [device.upper() for device in KERNELS]
-for _key in _KEYS:
+for _key in map(str.upper, KERNELS):
     LIBRARY.impl(ROTATE, _rotate, _key)
     LIBRARY.impl(ROTATE_BACKWARD, _rotate_backward, _key)
-    LIBRARY.impl(FUSED, lambda inputs, *fields: _forward(inputs, as_options(fields)), _key)
-    LIBRARY.impl(FUSED_BACKWARD, lambda g, i, x, needed, *fields: _backward(g, i, x, needed, as_options(fields)), _key)
+    LIBRARY.impl(FUSED, _forward, _key)
+    LIBRARY.impl(FUSED_BACKWARD, _backward, _key)
     # Autocast leaves `rotate` and its transpose alone, as they only move pixels.
     for _op in (FUSED, FUSED_BACKWARD):
         torch.library.register_autocast(_op, _key.lower(), torch.float32, lib=LIBRARY)
-
-# As bits, the dispatch keys that stand between no call below autograd and its kernel.
-_PLAIN_KEYS = functools.reduce(
-    operator.or_,
-    (
-        torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr()
-        for key in _KEYS
-        for name in (key, f"Autograd{key}", f"Autocast{key}", "ADInplaceOrView", "BackendSelect")
-    ),
-)
-below_autograd = torch._C._AutoDispatchBelowAutograd
-
-
-def _unobserved(tensors: Sequence[Tensor]) -> bool:
-    """Whether the dispatcher would do no more than call the kernel: no subclass, mode, transform or profiler."""
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    for tensor in tensors:
-        keys |= torch._C._dispatch_keys(tensor).raw_repr()
-    return not (keys & ~_PLAIN_KEYS or has_torch_function(tensors) or torch._C._autograd._profiler_enabled())
-
-
-def fused_forward(inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
-    """`FUSED` below autograd. The dispatcher is left out where it can be, as it takes longer than a small kernel."""
-    if _unobserved(inputs):
-        return _forward(inputs, options)
-    with below_autograd():
-        return FUSED(inputs, *options)
-
-
-def fused_backward(
-    grad: Tensor, indices: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool], options: Options
-) -> list[Tensor]:
-    """`FUSED_BACKWARD`, likewise."""
-    if _unobserved((grad, indices, *inputs)):
-        return _backward(grad, indices, inputs, needed, options)
-    with below_autograd():
-        return FUSED_BACKWARD(grad, indices, inputs, needed, *options)
 
 
 @torch.library.register_fake(ROTATE, lib=LIBRARY)

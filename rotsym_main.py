@@ -1,0 +1,15 @@
+"""The entry point of the `rotsym` command."""
+
+import importlib.util
+import sys
+
+
+def main() -> None:
+    """Run the command line without the package's `__init__`, so that `--help` does not wait for torch.
+
+    `__init__` loads torch to register the ops for exported programs. Each command imports the modules that it needs.
+    """
+    spec = importlib.util.find_spec("rotsym_ext")
+    assert spec is not None
+    sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+    importlib.import_module("rotsym_ext.cli").main()
