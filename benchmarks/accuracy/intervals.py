@@ -42,7 +42,8 @@ class Scenario:
         held = hold_out(labels[copies], groups[copies], 0.2, rng)
         if not held.any():
             return None
-        weights, rows = held_out_weights(labels[copies], copies, held), copies[held]
+        rows = copies[held]
+        weights = held_out_weights(labels[copies], copies, held, wrong[rows])
         truth = self.failing + (1 - self.failing) * errors @ self.shares
         low, high = error_interval(wrong[rows], groups[rows], weights)
         return np.average(wrong[rows], weights=weights) - truth, low - truth, high - truth

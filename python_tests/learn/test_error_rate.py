@@ -51,15 +51,23 @@ def test_the_interval_holds_the_error_and_treats_right_and_wrong_alike(rows):
 
 def test_the_copies_of_an_image_count_once():
     copies = np.r_[[0] * 8, 1:10]
-    assert held_out_weights(np.zeros(17), copies, copies < 2).tolist() == [1 / 8] * 8 + [1]
+    assert held_out_weights(np.zeros(17), copies, copies < 2, np.ones(9)).tolist() == [1 / 8] * 8 + [1]
 
 
 def test_a_class_counts_by_its_share_of_the_set():
     labels, held = np.repeat([0, 1, 2], [90, 10, 5]), np.isin(np.arange(105), np.r_[:18, 90:95])
-    weights = held_out_weights(labels, np.arange(105), held)
+    weights = held_out_weights(labels, np.arange(105), held, labels[held] == 1)
     assert np.average(labels[held] == 1, weights=weights) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(("failing", "error"), [(0, 0.8), (1, 0.5)])
+def test_copies_in_one_class_never_lower_the_error(failing, error):
+    copies = np.r_[np.arange(10).repeat(4), 10:20]
+    labels, held = copies // 10, copies % 5 == 0
+    wrong = labels[held] == failing
+    assert np.average(wrong, weights=held_out_weights(labels, copies, held, wrong)) == pytest.approx(error)
 
 
 def test_a_plain_split_is_not_weighted():
     labels, held = np.repeat([0, 1], [33, 47]), np.isin(np.arange(80), np.r_[:7, 33:42])
-    assert (held_out_weights(labels, np.arange(80), held) == 1).all()
+    assert (held_out_weights(labels, np.arange(80), held, np.ones(16)) == 1).all()

@@ -9,17 +9,21 @@ _EVEN = 1.2  # classes whose held-out shares are within this factor differ by li
 _LEAST_CORRELATION = 0.5  # assumed between a group's errors, in groups unlike those that were held out
 
 
-def held_out_weights(labels: np.ndarray, copies: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """Weights under which the images `held` stand for the whole set.
+def held_out_weights(labels: np.ndarray, copies: np.ndarray, held: np.ndarray, wrong: np.ndarray) -> np.ndarray:
+    """Weights under which the images `held`, of which some are `wrong`, stand for the whole set.
 
-    New images come once each, so the copies of one share a weight of 1. A class counts by its share of the set, and not
-    by the share that its groups happened to give.
+    New images come once each, so the copies of one share its weight. A class counts by its share of the set, and not by
+    the share that its groups happened to give. Copies leave that in doubt: a class may have more of them, or more that
+    were missed. So it is counted by different images and by files, and the count that gives the higher error stands.
     """
     targets = np.unique(labels, return_inverse=True)[1]
     _, originals, counts = np.unique(copies * (targets.max() + 1) + targets, return_inverse=True, return_counts=True)
     weights = 1 / counts[originals]
-    shares = (np.bincount(targets, weights * held) / np.bincount(targets, weights))[targets[held]]
-    return weights[held] if shares.max() <= _EVEN * shares.min() else weights[held] / shares
+    choices = []
+    for sizes in (np.bincount(targets, weights), np.bincount(targets)):
+        shares = (np.bincount(targets, weights * held) / sizes)[targets[held]]
+        choices.append(weights[held] if shares.max() <= _EVEN * shares.min() else weights[held] / shares)
+    return max(choices, key=lambda choice: np.average(wrong, weights=choice))
 
 
 def error_interval(wrong: np.ndarray, groups: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:

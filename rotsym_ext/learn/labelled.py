@@ -35,8 +35,9 @@ def evaluate(classifier: Any, data: LabelledImages, share: float = 0.2, seed: in
             "with none that makes up nearly all of it"
         )
     fitted = _fit(classifier, data, ~held)
-    predicted, weights = fitted.predict(data.images[held]), held_out_weights(data.labels, copies, held)
-    return Evaluation.of(fitted.classes_, data.labels[held], predicted, groups[held], weights)
+    truth, predicted = data.labels[held], fitted.predict(data.images[held])
+    weights = held_out_weights(data.labels, copies, held, truth != predicted)
+    return Evaluation.of(fitted.classes_, truth, predicted, groups[held], weights)
 
 
 def _fit(classifier: Any, data: LabelledImages, rows: slice | np.ndarray) -> Any:
