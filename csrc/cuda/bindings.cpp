@@ -23,58 +23,61 @@ T* pointer(uintptr_t address) {
 }
 
 Span span(Pair ends) { return {ends.first, ends.second}; }
-Queue queue(DeviceAndStream where) { return {where.first, where.second}; }
+Stream as_stream(DeviceAndStream where) { return {where.first, where.second}; }
 
-// For some scored rows of the last map: the window of the canvas that they read, and each layer's zero padding.
-std::pair<Window, std::vector<Padding>> band(const Plan& plan, Pair rows) {
-  Window live{span(rows), plan.scored_cols()};
+// For a band of scored rows of the last map: the box of the canvas that it reads, and each layer's zero padding.
+std::pair<Box, std::vector<Padding>> band(const Plan& plan, Pair rows) {
+  Box valid{span(rows), plan.scored_cols()};
   std::vector<Padding> paddings(plan.depth());
   for (int l = plan.depth() - 1; l >= 0; --l) {
-    const Window frame{plan.layers[l].reads(live.rows), plan.layers[l].reads(live.cols)};
-    live = {frame.rows.clipped({0, plan.maps[l].rows}), frame.cols.clipped({0, plan.maps[l].cols})};
-    paddings[l] = {live.cols.begin - frame.cols.begin, frame.cols.end - live.cols.end,
-                   live.rows.begin - frame.rows.begin, frame.rows.end - live.rows.end};
+    const Box padded{plan.layers[l].reads(valid.rows), plan.layers[l].reads(valid.cols)};
+    valid = {padded.rows.clipped({0, plan.maps[l].rows}), padded.cols.clipped({0, plan.maps[l].cols})};
+    paddings[l] = {valid.cols.begin - padded.cols.begin, padded.cols.end - valid.cols.end,
+                   valid.rows.begin - padded.rows.begin, padded.rows.end - valid.rows.end};
   }
-  return {live, paddings};
+  return {valid, paddings};
 }
 
 void bind_schedules(py::module_& module) {
-  py::class_<Card>(module, "Card", py::module_local())
+  py::class_<DeviceInfo>(module, "Card", py::module_local())
       .def(py::init<int, int, bool, bool>(), py::arg("multiprocessors"), py::arg("shared_bytes"),
            py::arg("tensor_cores"), py::arg("early_starts") = false)
-      .def_readonly("tensor_cores", &Card::tensor_cores);
-  module.def("describe_card", &describe_card);
+      .def_readonly("tensor_cores", &DeviceInfo::tensor_cores);
+  module.def("describe_card", &query_device);
 
   py::enum_<Storage>(module, "Storage", py::module_local())
       .value("SHARED", Storage::shared)
       .value("SWAPPED", Storage::swapped)
       .value("GLOBAL", Storage::global);
   py::class_<Overrides>(module, "Overrides", py::module_local())
-      .def(py::init([](Pair cell, int threads, std::optional<bool> tensor_cores, std::optional<bool> by_winner,
-                       std::optional<Storage> storage, bool wide_keys) {
-             return Overrides{{cell.first, cell.second}, threads, tensor_cores, by_winner, storage, wide_keys};
+      .def(py::init([](Pair tile_shape, int threads, std::optional<bool> tensor_cores, std::optional<bool> by_winner,
+                       std::optional<Storage> storage, bool wide_argmax) {
+             return Overrides{
+                 {tile_shape.first, tile_shape.second}, threads, tensor_cores, by_winner, storage, wide_argmax};
            }),
            py::arg("cell") = Pair{0, 0}, py::arg("threads") = 0, py::arg("tensor_cores") = py::none(),
            py::arg("by_winner") = py::none(), py::arg("storage") = py::none(), py::arg("wide_keys") = false);
-  py::class_<Request>(module, "Request", py::module_local()).def(py::init<Card, int64_t, bool, bool, Overrides>());
+  py::class_<Request>(module, "Request", py::module_local())
+      .def(py::init<DeviceInfo, int64_t, bool, bool, Overrides>());
 
   py::class_<Schedule>(module, "Schedule", py::module_local())
-      .def_readonly("clocks", &Schedule::clocks)
+      .def_readonly("clocks", &Schedule::cycles)
       .def_readonly("threads", &Schedule::threads)
       .def_readonly("tensor_cores", &Schedule::tensor_cores)
       .def_readonly("by_winner", &Schedule::by_winner)
       .def_readonly("storage", &Schedule::storage)
-      .def_property_readonly("cell", [](const Schedule& s) { return Pair{s.problem.cell.rows, s.problem.cell.cols}; })
+      .def_property_readonly(
+          "cell", [](const Schedule& s) { return Pair{s.problem.tile_shape.rows, s.problem.tile_shape.cols}; })
       .def_property_readonly("shared_bytes", &Schedule::shared_bytes)
       .def_property_readonly("workspace_bytes", [](const Schedule& s) { return s.workspace.size; })
       .def_property_readonly(
           "terms",
-          [](const Schedule& s) { return s.jobs * s.problem.groups * s.problem.canvas.channels * s.patch_area; })
-      .def("products", &count_products);
+          [](const Schedule& s) { return s.jobs * s.problem.groups * s.problem.canvas.channels * s.canvas_tile_area; })
+      .def("products", &count_multiplications);
   module.def("schedule_forward", &schedule_forward);
   module.def("schedule_backward", &schedule_backward);
   module.def("uses_tf32", &uses_tf32);
-  module.def("cudnn_clocks", &cudnn_clocks);
+  module.def("cudnn_clocks", &cudnn_cycles);
 }
 
 void bind_launches(py::module_& module) {
@@ -84,7 +87,7 @@ void bind_launches(py::module_& module) {
       [](const Schedule& schedule, const Addresses& inputs, uintptr_t values, uintptr_t indices, uintptr_t workspace,
          DeviceAndStream where) {
         forward(schedule, {schedule.request.batch, Tensors(inputs), pointer(values), pointer<int64_t>(indices), {}},
-                pointer<char>(workspace), queue(where));
+                pointer<char>(workspace), as_stream(where));
       },
       without_gil);
   module.def(
@@ -93,59 +96,60 @@ void bind_launches(py::module_& module) {
          std::pair<uintptr_t, uintptr_t> terms, uintptr_t workspace, DeviceAndStream where) {
         backward(schedule,
                  {schedule.request.batch, Tensors(inputs), pointer(grad), pointer<int64_t>(indices), Tensors(grads)},
-                 {pointer(terms.first), pointer<int64_t>(terms.second)}, pointer<char>(workspace), queue(where));
+                 {pointer(terms.first), pointer<int64_t>(terms.second)}, pointer<char>(workspace), as_stream(where));
       },
       without_gil);
   module.def(
       "rotate",
       [](const Canvas& canvas, const std::vector<View>& views, int64_t batch, bool backward, bool doubles,
-         uintptr_t images, uintptr_t turned, DeviceAndStream where) {
-        turn({backward ? TurnMode::from_planes : TurnMode::to_planes,
-              canvas,
-              {0, int(views.size())},
-              {{0, canvas.rows}, {0, canvas.cols}},
-              batch,
-              pointer(images),
-              pointer(turned)},
-             views, doubles, queue(where));
+         uintptr_t images, uintptr_t rotated, DeviceAndStream where) {
+        rotate({backward ? RotateMode::adjoint : RotateMode::to_nchw,
+                canvas,
+                {0, int(views.size())},
+                {{0, canvas.rows}, {0, canvas.cols}},
+                batch,
+                pointer(images),
+                pointer(rotated)},
+               views, doubles, as_stream(where));
       },
       without_gil);
 }
 
 void bind_cudnn_route(py::module_& module) {
-  py::class_<Window>(module, "Window", py::module_local()).def_property_readonly("shape", [](const Window& window) {
-    return Pair{window.rows.size(), window.cols.size()};
+  py::class_<Box>(module, "Window", py::module_local()).def_property_readonly("shape", [](const Box& box) {
+    return Pair{box.rows.size(), box.cols.size()};
   });
   module.def("last_map", [](const Plan& plan) { return Pair{plan.maps.back().rows, plan.maps.back().cols}; });
   module.def("band", &band);
-  module.def("turn", [](const Plan& plan, bool doubles, int64_t count, Pair views, const Window& window,
-                        uintptr_t images, uintptr_t turned, DeviceAndStream where) {
-    turn({TurnMode::to_quads, plan.canvas, span(views), window, count, pointer(images), pointer(turned)}, plan.views,
-         doubles, queue(where));
+  module.def("turn", [](const Plan& plan, bool doubles, int64_t count, Pair views, const Box& box, uintptr_t images,
+                        uintptr_t rotated, DeviceAndStream where) {
+    rotate({RotateMode::to_nhwc, plan.canvas, span(views), box, count, pointer(images), pointer(rotated)}, plan.views,
+           doubles, as_stream(where));
   });
-  module.def("pad_filters",
-             [](const Plan& plan, bool doubles, const Addresses& inputs, const Addresses& padded,
-                DeviceAndStream where) { pad_filters(plan, Tensors(inputs), Tensors(padded), doubles, queue(where)); });
+  module.def("pad_filters", [](const Plan& plan, bool doubles, const Addresses& inputs, const Addresses& padded,
+                               DeviceAndStream where) {
+    pad_filters(plan, Tensors(inputs), Tensors(padded), doubles, as_stream(where));
+  });
   module.def("bias_relu",
              [](bool doubles, int64_t pixels, int channels, uintptr_t maps, uintptr_t bias, DeviceAndStream where) {
-               bias_relu({pixels, channels, pointer(maps), pointer(bias)}, doubles, queue(where));
+               bias_relu({pixels, channels, pointer(maps), pointer(bias)}, doubles, as_stream(where));
              });
-  module.def("key_words", [](const Plan& plan, bool doubles) { return KeyFormat::of(plan, doubles).words; });
+  module.def("key_words", [](const Plan& plan, bool doubles) { return ArgmaxFormat::of(plan, doubles).words; });
   module.def("offer_maxima", [](const Plan& plan, bool doubles, std::pair<int64_t, int64_t> images, Pair views,
-                                Pair groups, Pair rows, uintptr_t scores, uintptr_t keys, DeviceAndStream where) {
-    offer_maxima({Results::of(plan),
-                  images.first,
-                  images.second - images.first,
-                  span(views),
-                  span(groups),
-                  {span(rows), plan.scored_cols()},
-                  pointer(scores)},
-                 KeyFormat::of(plan, doubles), pointer(keys), doubles, queue(where));
+                                Pair groups, Pair rows, uintptr_t scores, uintptr_t argmax, DeviceAndStream where) {
+    update_argmax({Results::of(plan),
+                   images.first,
+                   images.second - images.first,
+                   span(views),
+                   span(groups),
+                   {span(rows), plan.scored_cols()},
+                   pointer(scores)},
+                  ArgmaxFormat::of(plan, doubles), pointer(argmax), doubles, as_stream(where));
   });
-  module.def("read_maxima", [](const Plan& plan, bool doubles, int64_t results, uintptr_t keys, uintptr_t values,
+  module.def("read_maxima", [](const Plan& plan, bool doubles, int64_t results, uintptr_t argmax, uintptr_t values,
                                uintptr_t indices, DeviceAndStream where) {
-    read_maxima(KeyFormat::of(plan, doubles), pointer(keys), results, pointer(values), pointer<int64_t>(indices),
-                doubles, false, queue(where));
+    read_argmax(ArgmaxFormat::of(plan, doubles), pointer(argmax), results, pointer(values), pointer<int64_t>(indices),
+                doubles, false, as_stream(where));
   });
 }
 

@@ -12,17 +12,18 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 
-set(tuned csrc/cuda/forward.cu csrc/cuda/backward.cu)
-add_library(cuda_kernels STATIC ${tuned} csrc/cuda/backward_general.cu csrc/cuda/parameters.cu csrc/cuda/turn.cu
-                                csrc/cuda/filters.cu csrc/cuda/epilogue.cu csrc/cuda/maxima.cu csrc/cuda/card.cu)
+set(tuned csrc/cuda/fused/forward.cu csrc/cuda/fused/backward.cu)
+add_library(cuda_kernels STATIC ${tuned} csrc/cuda/fused/backward_general.cu csrc/cuda/fused/pack_weights.cu
+                                csrc/cuda/sampling/rotate.cu csrc/cuda/output/argmax.cu csrc/cuda/runtime/device.cu
+                                csrc/cuda/cudnn/pad_filters.cu csrc/cuda/cudnn/bias_relu.cu)
 target_compile_options(cuda_kernels PRIVATE ${gencode} --threads=0 -Xfatbin=-compress-all)
 if("$ENV{ROTSYM_FORBID_SPILLS}")
   set_source_files_properties(${tuned} PROPERTIES COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warning-as-error")
 endif()
 set_target_properties(cuda_kernels PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 
-target_sources(_native PRIVATE csrc/cuda/bindings.cpp csrc/cuda/schedule.cpp)
-set_source_files_properties(csrc/cuda/schedule.cpp PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)
+target_sources(_native PRIVATE csrc/cuda/bindings.cpp csrc/cuda/planner/schedule.cpp)
+set_source_files_properties(csrc/cuda/planner/schedule.cpp PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)
 target_compile_definitions(_native PRIVATE ROTSYM_WITH_CUDA ROTSYM_CUDA_ARCHITECTURES="${cuda_code_names}")
 target_link_libraries(_native PRIVATE cuda_kernels)
 # The runtime's symbols stay private, so they cannot clash with torch's copy of another version.

@@ -1,73 +1,74 @@
-// The launches. They neither allocate nor synchronise, so a CUDA graph can capture them.
+// The host functions that launch kernels. None allocates or synchronises, so a CUDA graph can capture them.
 #pragma once
 
-#include "cuda/schedule.h"
+#include "cuda/planner/schedule.h"
 
 namespace rotsym::cuda {
 
-// Where the backward pass leaves the image gradient if the order of its sums must be fixed: as terms, which the
-// caller adds up. Both are (jobs, groups, channels, patch_area); unused entries are not written.
-struct Terms {
+// The image gradient as (offset, value) pairs, which the caller sums in a fixed order where atomics would not be
+// deterministic. Both arrays are (jobs, groups, channels, canvas_tile_area); unused entries are not written.
+struct ImageGradTerms {
   void* values;
   int64_t* offsets;  // in the images
 };
 
-enum class TurnMode {
-  to_planes,    // `turned` is (batch, views, channels, rows, cols)
-  from_planes,  // the transpose of that, added to `images`
-  to_quads,     // `turned` is (batch, views, rows, cols, channels rounded up to quads)
+enum class RotateMode {
+  to_nchw,  // `rotated` is (batch, views, channels, rows, cols)
+  adjoint,  // the adjoint of to_nchw: adds `rotated` to `images`
+  to_nhwc,  // `rotated` is (batch, views, rows, cols, channels rounded up to quads)
 };
 
-// Some views of the images, in a window of their canvas.
-struct Turning {
-  TurnMode mode;
+// A range of views of the images, cropped to a box of the canvas.
+struct RotateParams {
+  RotateMode mode;
   Canvas canvas;
   Span views;
-  Window window;
+  Box box;
   int64_t batch;
-  void *images, *turned;
+  void *images, *rotated;
 };
 
-// The scores of some images, views and groups, in a window of the last map.
-struct Scores {
+// Stored NHWC scores for ranges of images, views and groups, cropped to a box of the last map.
+struct ScoreMaps {
   Results results;
   int64_t first_image, batch;
   Span views, groups;
-  Window window;
+  Box box;
   const void* data;  // (batch, views, rows, cols, groups, heads rounded up to quads)
 };
 
-// A layer's output, which gets its bias and ReLU in place.
-struct Epilogue {
+// An NHWC output of cuDNN, to which the epilogue is applied in place.
+struct BiasReluParams {
   int64_t pixels;
-  int channels;      // whole quads
+  int channels;      // a multiple of kQuad
   void* maps;        // (pixels, channels)
   const void* bias;  // (channels)
 };
 
 // `workspace` has `schedule.workspace.size` bytes, of any content.
-void forward(const Schedule& schedule, const Arguments& arguments, char* workspace, const Queue& queue);
+void forward(const Schedule& schedule, const Arguments& arguments, char* workspace, const Stream& stream);
 
-// Adds to the images' gradient, unless `terms` are given, and overwrites the others.
-void backward(const Schedule& schedule, const Arguments& arguments, const Terms& terms, char* workspace,
-              const Queue& queue);
+// Accumulates into the image gradient, unless `terms` are given, and overwrites the other gradients.
+void backward(const Schedule& schedule, const Arguments& arguments, const ImageGradTerms& terms, char* workspace,
+              const Stream& stream);
 
-void turn(const Turning& turning, const std::vector<View>& views, bool doubles, const Queue& queue);
+void rotate(const RotateParams& params, const std::vector<View>& views, bool doubles, const Stream& stream);
 
-// Writes the parameters channels last, with every group's channels rounded up to quads.
-void pad_filters(const Plan& plan, const Tensors& inputs, const Tensors& padded, bool doubles, const Queue& queue);
+// Copies the parameters to KRSC layout for cuDNN, with each group's channels rounded up to quads.
+void pad_filters(const Plan& plan, const Tensors& inputs, const Tensors& padded, bool doubles, const Stream& stream);
 
-void bias_relu(const Epilogue& epilogue, bool doubles, const Queue& queue);
+void bias_relu(const BiasReluParams& params, bool doubles, const Stream& stream);
 
-// `keys` start as zeros, and then hold each result's best score so far.
-void offer_maxima(const Scores& scores, const KeyFormat& format, void* keys, bool doubles, const Queue& queue);
-void read_maxima(const KeyFormat& format, void* keys, int64_t results, void* values, int64_t* indices, bool doubles,
-                 bool starts_early, const Queue& queue);
+// `argmax` is the state of an `AtomicArgmax` (output/argmax.cuh), which starts as zeros.
+void update_argmax(const ScoreMaps& scores, const ArgmaxFormat& format, void* argmax, bool doubles,
+                   const Stream& stream);
+void read_argmax(const ArgmaxFormat& format, void* argmax, int64_t results, void* values, int64_t* indices,
+                 bool doubles, bool pdl, const Stream& stream);
 
-// Fills a workspace's tables, packs the parameters and clears the keys.
-Problem prepare(const Schedule& schedule, const Tensors& inputs, char* workspace, const Queue& queue);
+// Writes the layer and view tables into the workspace, packs the weights and zeroes the argmax state.
+Problem pack_weights(const Schedule& schedule, const Tensors& inputs, char* workspace, const Stream& stream);
 
-// Adds up the workers' partial gradients, in a fixed order.
-void collect_grads(const Schedule& schedule, const Tensors& grads, const char* workspace, const Queue& queue);
+// Reduces the workers' partial gradients in a fixed order, into the layout of the caller's tensors.
+void unpack_grads(const Schedule& schedule, const Tensors& grads, const char* workspace, const Stream& stream);
 
 }  // namespace rotsym::cuda

@@ -58,7 +58,7 @@ endif()
 list(GET gencode 0 first_gencode)
 set(trial_library "${CMAKE_CURRENT_BINARY_DIR}/nvcc_trial.so")
 execute_process(COMMAND "${nvcc}" ${trial_options} ${first_gencode} -std=c++17 -shared -Xcompiler=-fPIC
-                        "-I${CMAKE_CURRENT_LIST_DIR}/.." "${CMAKE_CURRENT_LIST_DIR}/card.cu" -o "${trial_library}"
+                        "-I${CMAKE_CURRENT_LIST_DIR}/.." "${CMAKE_CURRENT_LIST_DIR}/runtime/device.cu" -o "${trial_library}"
                 RESULT_VARIABLE trial_status OUTPUT_VARIABLE trial_log ERROR_VARIABLE trial_log)
 file(REMOVE "${trial_library}")
 if(NOT trial_status EQUAL 0)

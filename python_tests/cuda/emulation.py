@@ -50,9 +50,9 @@ def build(sanitize=False, mutant=None):
     units = [
         (SHIM / "module.cpp", ["-O0", *PYTHON]),
         (SHIM / "runtime.cpp", ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]),
-        (SOURCES / "cuda/schedule.cpp", ["-O1"]),
-        (SOURCES / "cuda/forward.cu", [*kernel, *([f"-I{mutant}"] if mutant else [])]),
-        *((path, kernel) for path in sorted(SOURCES.glob("cuda/*.cu")) if path.stem not in ("forward", "card")),
+        (SOURCES / "cuda/planner/schedule.cpp", ["-O1"]),
+        (SOURCES / "cuda/fused/forward.cu", [*kernel, *([f"-I{mutant}"] if mutant else [])]),
+        *((path, kernel) for path in sorted(SOURCES.glob("cuda/*/*.cu")) if path.stem not in ("forward", "device")),
     ]
     with ThreadPoolExecutor(int(os.environ.get("OMP_NUM_THREADS", os.cpu_count()))) as pool:
         objects = list(pool.map(lambda unit: _compile(*unit), units))

@@ -8,7 +8,7 @@ from pathlib import Path
 from emulation import COMPILER, SOURCES, build
 
 HERE = Path(__file__).parent
-KERNEL_FILES = sorted((SOURCES / "cuda").glob("*.cu*"))
+KERNEL_FILES = sorted((SOURCES / "cuda").rglob("*.cu*"))
 BARRIERS = [
     f"{path}:{number}"
     for path in KERNEL_FILES
@@ -35,10 +35,10 @@ def verdicts(trials, sanitize=False):
 
 def mutant(folder, name, right, wrong):
     """The emulator, under the sanitizers, with one fault in a header of its forward pass."""
-    source = (SOURCES / "cuda" / name).read_text()
+    source = (SOURCES / name).read_text()
     assert source.count(right) == 1
-    (folder / "cuda").mkdir()
-    (folder / "cuda" / name).write_text(source.replace(right, wrong))
+    (folder / name).parent.mkdir(parents=True)
+    (folder / name).write_text(source.replace(right, wrong))
     return build(sanitize=True, mutant=folder)
 
 
@@ -51,6 +51,6 @@ def test_every_barrier_is_missed_when_removed():
 
 def test_the_sanitizers_pass_the_kernels_and_catch_an_index_off_by_one(tmp_path):
     # This reads one pixel past each row and column of the images, and so past the end of the last.
-    faulty = mutant(tmp_path, "gather.cuh", "last_(size - 1)", "last_(size)")
+    faulty = mutant(tmp_path, "cuda/sampling/gather.cuh", "last_(size - 1)", "last_(size)")
     passed, errors = verdicts([f"{build(sanitize=True)}", f"{faulty}"], sanitize=True)
     assert passed == [True, False], errors

@@ -9,14 +9,14 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/platform.cuh"
+#include "cuda/runtime/platform.cuh"
 
 Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 namespace {
 
-using rotsym::cuda::kWarp;
+using rotsym::cuda::kWarpSize;
 constexpr int kMaxThreads = 1024;
 constexpr size_t kStackBytes = 64 * 1024;
 // NaN as a float or a double. As an integer the first is huge, and the second is -1.
@@ -81,13 +81,13 @@ __attribute__((noinline, noipa)) void create(int thread) {
 int in_order(int index, int count) { return reversed ? count - 1 - index : index; }
 
 State run_warp(int warp) {
-  Fiber* lanes = fibers + warp * kWarp;
+  Fiber* lanes = fibers + warp * kWarpSize;
   do {
-    for (int i = 0; i < kWarp; ++i) {
-      threadIdx.x = warp * kWarp + in_order(i, kWarp);
+    for (int i = 0; i < kWarpSize; ++i) {
+      threadIdx.x = warp * kWarpSize + in_order(i, kWarpSize);
       switch_to(scheduler, fibers[threadIdx.x].context);
     }
-    for (int i = 1; i < kWarp; ++i)
+    for (int i = 1; i < kWarpSize; ++i)
       if (lanes[i].state != lanes[0].state) fail("a warp's lanes wait at different places");
   } while (lanes[0].state == State::at_exchange);
   return lanes[0].state;
@@ -95,7 +95,7 @@ State run_warp(int warp) {
 
 void run_block(int warps) {
   std::fill_n(reinterpret_cast<uint16_t*>(shared), shared_size / 2, kPoison[reversed]);
-  for (int thread = 0; thread < warps * kWarp; ++thread) fibers[thread].exchanges = 0;
+  for (int thread = 0; thread < warps * kWarpSize; ++thread) fibers[thread].exchanges = 0;
   for (int finished = 0; finished < warps;) {
     for (int i = 0; i < warps; ++i) finished += run_warp(in_order(i, warps)) == State::finished;
     if (finished % warps) fail("some warps never reach a barrier");
@@ -104,19 +104,19 @@ void run_block(int warps) {
 
 }  // namespace
 
-void run(const rotsym::cuda::Grid& grid, const std::function<void()>& kernel) {
-  if (grid.threads % kWarp || grid.threads > kMaxThreads) fail("bad block size");
-  for (int thread = 0; thread < grid.threads; ++thread)
+void run(const rotsym::cuda::LaunchConfig& config, const std::function<void()>& kernel) {
+  if (config.threads % kWarpSize || config.threads > kMaxThreads) fail("bad block size");
+  for (int thread = 0; thread < config.threads; ++thread)
     if (!fibers[thread].stack) create(thread);
-  std::vector<char> memory(grid.shared_bytes);  // exactly the size asked for, for ASan to guard
+  std::vector<char> memory(config.shared_bytes);  // exactly the size asked for, for ASan to guard
   shared = memory.data();
   shared_size = memory.size();
   body = &kernel;
-  blockDim.x = grid.threads;
-  gridDim.x = grid.clamped_blocks();
+  blockDim.x = config.threads;
+  gridDim.x = config.clamped_blocks();
   for (unsigned block = 0; block < gridDim.x; ++block) {
     blockIdx.x = in_order(block, gridDim.x);
-    run_block(grid.threads / kWarp);
+    run_block(config.threads / kWarpSize);
   }
 }
 
@@ -128,7 +128,7 @@ const Parcel* exchange(const void* bytes, size_t size) {
   Parcel* set = parcels[fibers[threadIdx.x].exchanges++ % 2];
   std::memcpy(set + threadIdx.x, bytes, size);
   pause(State::at_exchange);
-  return set + threadIdx.x / kWarp * kWarp;
+  return set + threadIdx.x / kWarpSize * kWarpSize;
 }
 
 void* shared_memory() { return shared; }
@@ -144,13 +144,13 @@ extern "C" __attribute__((visibility("default"))) void emulator_drop_barrier(con
 
 namespace rotsym::cuda {
 
-void start_copy(const void* from, void* to) { emulator::fibers[threadIdx.x].copies.emplace_back(from, to); }
+void cp_async(const void* from, void* to) { emulator::fibers[threadIdx.x].copies.emplace_back(from, to); }
 
-void await_copies() {
+void cp_async_wait_all() {
   for (const auto& [from, to] : std::exchange(emulator::fibers[threadIdx.x].copies, {})) std::memcpy(to, from, 16);
 }
 
-void load_matrices(float (&elements)[4], int row) {
+void ldmatrix_x4(float (&elements)[4], int row) {
   const size_t offset = row - shared_address();
   if (offset >= emulator::shared_size || offset % 16) emulator::fail("ldmatrix on a bad address");
   const int lane = emulator::lane();
@@ -159,7 +159,7 @@ void load_matrices(float (&elements)[4], int row) {
     std::memcpy(elements + m, rows[8 * m + lane / 4].bytes + lane % 4 * sizeof(float), sizeof(float));
 }
 
-void multiply_add(float (&sums)[4], const float (&a)[4], float2 b) {
+void mma_tf32(float (&sums)[4], const float (&a)[4], float2 b) {
   struct Operands {
     float values[6];
   } mine{{a[0], a[1], a[2], a[3], b.x, b.y}};
@@ -176,6 +176,6 @@ void multiply_add(float (&sums)[4], const float (&a)[4], float2 b) {
   }
 }
 
-Card describe_card(int) { return {2, kDefaultSharedBytes, true, false}; }
+DeviceInfo query_device(int) { return {2, kDefaultSharedBytes, true, false}; }
 
 }  // namespace rotsym::cuda

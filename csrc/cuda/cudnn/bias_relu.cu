@@ -1,0 +1,31 @@
+// The epilogue of a cuDNN convolution, as one pass over its output. cuDNN's own fused ReLU may drop a NaN.
+#include "cuda/kernels.h"
+#include "cuda/runtime/platform.cuh"
+
+namespace rotsym::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) bias_relu_kernel(const BiasReluParams p) {
+  Quad<T>* maps = static_cast<Quad<T>*>(p.maps);
+  const int width = quads(p.channels);
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < p.pixels * width;
+       i += int64_t{gridDim.x} * kThreads) {
+    Quad<T> quad = maps[i];
+    const Quad<T> bias = static_cast<const Quad<T>*>(p.bias)[i % width];
+#pragma unroll
+    for (int c = 0; c < kQuad; ++c) quad.v[c] = relu(quad.v[c] + bias.v[c]);
+    maps[i] = quad;
+  }
+}
+
+}  // namespace
+
+void bias_relu(const BiasReluParams& params, bool doubles, const Stream& stream) {
+  launch(doubles ? bias_relu_kernel<double> : bias_relu_kernel<float>, "the bias and ReLU",
+         {ceil_div<int64_t>(params.pixels * quads(params.channels), kThreads), kThreads}, stream, params);
+}
+
+}  // namespace rotsym::cuda

@@ -1,0 +1,339 @@
+// The planner: it enumerates engines, block sizes and output tiles, and keeps the cheapest that fits the device.
+#include "cuda/planner/schedule.h"
+
+#include <climits>
+#include <stdexcept>
+
+#include "cuda/planner/cost.h"
+
+namespace rotsym::cuda {
+namespace {
+
+constexpr int kMaxTileSide = 256;
+constexpr int kReservedSharedBytes = 1024;          // by the driver, for each block
+constexpr int kStagedWeightBytes = 32 * 1024;       // backward reads larger networks from global memory
+constexpr int64_t kWorkerBytes = int64_t{1} << 28;  // for all partial gradients and scratch together
+
+int checked_int(double quad_count) {
+  if (quad_count > INT_MAX / 16) throw std::length_error("the network is too large for the CUDA kernels");
+  return int(quad_count);
+}
+
+std::vector<LayerInfo> make_layer_infos(const Plan& plan) {
+  constexpr int64_t kBeyondAnyCanvas = 1 << 20;
+  const auto capped = [](int64_t value) { return int(std::min<int64_t>(value, +kBeyondAnyCanvas)); };
+  std::vector<LayerInfo> layers(plan.depth() + 1);
+  Halo halo{1, 0, 0, plan.maps.back()};
+  for (int l = plan.depth(); l >= 0; --l) {
+    const Layer layer = l < plan.depth() ? plan.layers[l] : plan.readout();
+    layers[l] = {layer, plan.maps[l], halo, {}};
+    const int64_t stride = layer.stride;
+    halo = {capped(halo.stride * stride),
+            capped(halo.before * stride + layer.before()),
+            capped(halo.after * stride + layer.kernel / 2),
+            {std::min(layer.reads({0, halo.limit.rows}).end, plan.maps[l].rows),
+             std::min(layer.reads({0, halo.limit.cols}).end, plan.maps[l].cols)}};
+  }
+  return layers;
+}
+
+// One way to tile one axis of the last map.
+struct AxisTiling {
+  int side, count;
+  std::vector<int> outputs;  // per layer, the most outputs that one tile needs, halo included
+};
+
+AxisTiling make_tiling(const std::vector<LayerInfo>& layers, Span scored, int Size::* axis, int side) {
+  AxisTiling tiling{std::min(side, scored.size()), div_up(scored.size(), side), {}};
+  for (const LayerInfo& info : layers) {
+    const int limit = info.halo.limit.*axis;
+    int most = std::min(info.halo.unclipped({0, tiling.side}).size(), limit);
+    if (tiling.count <= 2) {  // each tile then touches a border, which clips its halo
+      const auto needs = [&](Span span) { return info.halo.unclipped(span).clipped({0, limit}).size(); };
+      most = std::max(needs({scored.begin, scored.begin + tiling.side}), needs({scored.end - tiling.side, scored.end}));
+    }
+    tiling.outputs.push_back(most);
+  }
+  return tiling;
+}
+
+std::vector<AxisTiling> candidate_tilings(const std::vector<LayerInfo>& layers, Span scored, int Size::* axis,
+                                          int forced) {
+  if (forced) return {make_tiling(layers, scored, axis, forced)};
+  std::vector<AxisTiling> tilings;
+  for (int side = 1; side <= std::min(scored.size(), kMaxTileSide); ++side) {
+    const int count = div_up(scored.size(), side);
+    const bool even = div_up(scored.size(), count) == side;
+    if (even && (count <= 16 || side < 8 || side % 4 == 0)) tilings.push_back(make_tiling(layers, scored, axis, side));
+  }
+  return tilings;
+}
+
+// Searches the schedules of one pass. `trial_` is the candidate in hand, and `best_` the cheapest so far.
+class Planner {
+ public:
+  Planner(const Plan& plan, const Request& request, bool backward)
+      : plan_(plan), request_(request), backward_(backward), layers_(make_layer_infos(plan)) {
+    trial_ = {};
+    trial_.request = request;
+    trial_.layers = layers_;
+    trial_.problem = {Results::of(plan), plan.canvas, plan.depth(), {plan.scored_rows(), plan.scored_cols()}};
+  }
+
+  std::optional<Schedule> best() {
+    const Overrides& forced = request_.overrides;
+    const Box scored = trial_.problem.scored;
+    const std::vector<AxisTiling> row_tilings =
+        candidate_tilings(layers_, scored.rows, &Size::rows, forced.tile_shape.rows);
+    const std::vector<AxisTiling> col_tilings =
+        candidate_tilings(layers_, scored.cols, &Size::cols, forced.tile_shape.cols);
+    const AxisTiling one_row = make_tiling(layers_, scored.rows, &Size::rows, 1);
+    const AxisTiling one_col = make_tiling(layers_, scored.cols, &Size::cols, 1);
+    for (const bool tensor_cores : {false, true}) {
+      if (tensor_cores && !request_.device.tensor_cores) continue;  // even if forced: the kernel would trap
+      if (tensor_cores != forced.tensor_cores.value_or(tensor_cores && uses_tf32(plan_, request_))) continue;
+      for (int threads = forced.threads ? forced.threads : kWarpSize; threads <= max_threads(); threads *= 2) {
+        trial_.tensor_cores = tensor_cores;
+        trial_.threads = threads;
+        place_parameters();
+        if (backward_ && forced.by_winner.value_or(true)) try_backward(one_row, one_col, true);
+        if (backward_ && forced.by_winner.value_or(plan_.heads == 1)) continue;
+        for (const AxisTiling& rows : row_tilings)
+          for (const AxisTiling& cols : col_tilings)
+            if (!(backward_ ? try_backward(rows, cols, false) : try_forward(rows, cols))) break;
+      }
+    }
+    if (best_) lay_out_workspace(*best_);
+    return best_;
+  }
+
+ private:
+  int max_threads() const { return request_.overrides.threads ? request_.overrides.threads : thread_slots(); }
+  int thread_slots() const { return request_.doubles ? kMaxThreads / 2 : kMaxThreads; }
+  int quads_for(double bytes) const { return checked_int(std::ceil(bytes / trial_.quad_bytes())); }
+  double shared_quads() const { return request_.device.shared_bytes / trial_.quad_bytes(); }
+
+  int resident_blocks(double arena_quads) const {
+    const double room = (request_.device.shared_bytes + kReservedSharedBytes) /
+                        (arena_quads * trial_.quad_bytes() + kReservedSharedBytes);
+    return int(std::min<double>(thread_slots() / trial_.threads, room));
+  }
+
+  void place_parameters() {
+    double packed = 0, grads = 0;
+    for (LayerInfo& info : trial_.layers) {
+      const Layer& layer = info.layer;
+      checked_int(double(quads(layer.inputs) + 2) * layer.kernel * layer.kernel * (layer.outputs + 8));
+      const bool fragments = trial_.tensor_cores && &info != &trial_.layers.back();
+      Placement& placement = info.placement;
+      placement.weights = checked_int(packed);
+      placement.dgrad_weights = checked_int(packed += fragments ? fprop_fragments_size(layer) : direct_size(layer));
+      if (fragments && backward_) packed += dgrad_fragments_size(layer);
+      placement.split_k = fragments ? std::max(1, trial_.threads / kWarpSize / wgrad_items(layer)) : 1;
+      placement.grads = checked_int(grads);
+      grads += double(placement.split_k) * direct_size(layer);
+    }
+    trial_.problem.packed_size = checked_int(packed);
+    trial_.partial_size = checked_int(grads);
+  }
+
+  // Sets the output tiles. Returns the end of the arena's header: the constants, the `Tile` table and any staged
+  // weights.
+  double start_trial(const AxisTiling& rows, const AxisTiling& cols, bool stage_weights) {
+    Problem& problem = trial_.problem;
+    problem.tile_shape = {rows.side, cols.side};
+    problem.tile_counts = {rows.count, cols.count};
+    const int table_end = kTileTable + quads_for(double(layers_.size()) * sizeof(Tile));
+    problem.staged_weights = stage_weights ? table_end : 0;
+    return table_end + (stage_weights ? problem.packed_size : 0);
+  }
+
+  Size padded_size(int l, const AxisTiling& rows, const AxisTiling& cols) const {
+    return {layers_[l].layer.reads({0, rows.outputs[l]}).size(), layers_[l].layer.reads({0, cols.outputs[l]}).size()};
+  }
+  double tile_size(int l, const AxisTiling& rows, const AxisTiling& cols) const {
+    const Size size = padded_size(l, rows, cols);
+    return double(plane_size(int64_t{size.rows} * size.cols)) * quads(layers_[l].layer.inputs);
+  }
+
+  // Also chooses the number of tall strips: fewer of them can balance the warps better.
+  Cost strips_cost(LayerInfo& info, Size size) const {
+    const auto cost = [&](int strips) { return fma_cost(info.layer, size, strips, trial_.threads, request_.doubles); };
+    const int most = backward_ ? 0 : div_up(size.rows, request_.doubles ? kTallStrip<double> : kTallStrip<float>);
+    Cost best = cost(info.placement.tall_strips = most);
+    for (int strips = most - 1; strips >= std::max(0, most - 3); --strips)
+      if (const Cost other = cost(strips); other.issue + other.latency < best.issue + best.latency)
+        best = other, info.placement.tall_strips = strips;
+    return best;
+  }
+
+  Cost layers_cost(const AxisTiling& rows, const AxisTiling& cols) {
+    Cost cost;
+    for (int l = 0; l < plan_.depth(); ++l) {
+      const Size size{rows.outputs[l], cols.outputs[l]};
+      cost += trial_.tensor_cores ? mma_cost(plan_.layers[l], size, trial_.threads, backward_)
+                                  : strips_cost(trial_.layers[l], size);
+    }
+    return cost;
+  }
+
+  void keep_if_best() {
+    if (!best_ || trial_.cycles < best_->cycles) best_ = trial_;
+  }
+
+  // Ping-pong: consecutive layers' tiles lie at opposite ends of the arena. Returns the arena's end.
+  double alternate_tiles(double start, const AxisTiling& rows, const AxisTiling& cols) {
+    double end = 0;
+    for (int l = 0; l < plan_.depth(); ++l)
+      end = std::max(end, start + tile_size(l, rows, cols) + tile_size(l + 1, rows, cols));
+    for (int l = 0; l <= plan_.depth() && end < INT_MAX; ++l)
+      trial_.layers[l].placement.input = int(l % 2 ? end - tile_size(l, rows, cols) : start);
+    return end;
+  }
+
+  // The first `count` tiles lie one after another. Returns their end.
+  double stack_tiles(int Placement::* place, int count, double end, const AxisTiling& rows, const AxisTiling& cols) {
+    for (int l = 0; l < count && end < INT_MAX; ++l) {
+      trial_.layers[l].placement.*place = int(end);
+      end += tile_size(l, rows, cols);
+    }
+    return end;
+  }
+
+  bool suits_mma(double arena_size, const AxisTiling& rows, const AxisTiling& cols) const {
+    for (int l = 0; l <= plan_.depth(); ++l)
+      if (std::max(padded_size(l, rows, cols).rows, padded_size(l, rows, cols).cols) > kMaxMmaTileSide) return false;
+    return arena_size <= kMaxMmaArena;
+  }
+
+  // Each `try` returns whether the tile fits; if not, no wider tile will.
+  bool try_forward(const AxisTiling& rows, const AxisTiling& cols) {
+    const double start = start_trial(rows, cols, !trial_.tensor_cores), end = alternate_tiles(start, rows, cols);
+    if (end > shared_quads()) return false;
+    trial_.arena_size = int(end);
+    trial_.jobs = request_.batch * plan_.view_count() * plan_.groups * trial_.problem.tile_count();
+
+    Cost cost = layers_cost(rows, cols);
+    cost += gather_cost(plan_.layers[0], padded_size(0, rows, cols), trial_.threads);
+    cost += readout_cost(plan_.readout(), {rows.side, cols.side}, trial_.threads);
+    cost += staging_cost(start, trial_.threads);
+    trial_.cycles = grid_cycles(cost, double(trial_.jobs), resident_blocks(end), request_.device.multiprocessors);
+    keep_if_best();
+    return true;
+  }
+
+  bool try_backward(const AxisTiling& rows, const AxisTiling& cols, bool by_winner) {
+    bool fits = false;
+    for (const Storage storage : {Storage::shared, Storage::swapped, Storage::global})
+      if (storage == request_.overrides.storage.value_or(storage)) fits |= try_storage(rows, cols, by_winner, storage);
+    return fits;
+  }
+
+  // The backward pass keeps every layer's tile, and later overwrites it with its gradient.
+  bool try_storage(const AxisTiling& rows, const AxisTiling& cols, bool by_winner, Storage storage) {
+    const int depth = plan_.depth(), heads = by_winner ? 1 : plan_.heads;
+    const bool swapped = storage == Storage::swapped, global = storage == Storage::global;
+    const int64_t weight_bytes = int64_t{trial_.problem.packed_size} * trial_.quad_bytes();
+    trial_.winners = int(start_trial(rows, cols, !trial_.tensor_cores && weight_bytes <= kStagedWeightBytes));
+    const double start = trial_.winners + div_up(heads, sizeof(Quad<float>) / sizeof(Winner<float>));
+    const double end =
+        swapped ? alternate_tiles(start, rows, cols) : stack_tiles(&Placement::input, depth + 1, start, rows, cols);
+    if (end > (!global ? shared_quads() : by_winner ? INFINITY : kMaxMmaArena)) return false;
+    if (trial_.tensor_cores && !suits_mma(end, rows, cols)) return false;
+    const double scratch = swapped ? stack_tiles(&Placement::swapped, depth - 1, 0, rows, cols) : global ? end : 0;
+    trial_.storage = storage;
+    trial_.scratch_size = checked_int(scratch);
+    trial_.arena_size = checked_int(end);
+    trial_.by_winner = by_winner;
+    trial_.canvas_tile_area = padded_size(0, rows, cols).rows * padded_size(0, rows, cols).cols;
+
+    const int64_t winners = request_.batch * plan_.results_per_image() / plan_.groups;
+    trial_.jobs = by_winner ? winners : request_.batch * plan_.view_count() * trial_.problem.tile_count();
+    const int resident = resident_blocks(global ? 0 : end);
+    const int64_t worker_bytes = (trial_.partial_size + int64_t(scratch)) * trial_.quad_bytes();
+    const int64_t slots =
+        std::clamp<int64_t>(kWorkerBytes / worker_bytes, 1, resident * request_.device.multiprocessors);
+    trial_.workers = int(std::clamp<int64_t>(std::min(slots / plan_.groups, trial_.jobs), 1, slots));
+    trial_.blocks = int(std::min(slots, int64_t{trial_.workers} * plan_.groups));
+
+    Cost cost = with_gradients(layers_cost(rows, cols), trial_.tensor_cores, !global);
+    if (swapped) cost += swap_cost(scratch, depth - 1);
+    cost += gather_cost(plan_.layers[0], padded_size(0, rows, cols), trial_.threads);
+    cost += sums_cost(trial_.partial_size, tile_size(plan_.depth(), rows, cols), heads, trial_.threads);
+    const double jobs = double(trial_.jobs) * plan_.groups, busy_jobs = std::min(jobs, double(winners) * plan_.groups);
+    trial_.cycles = grid_cycles(cost, busy_jobs, resident, std::min(trial_.blocks, request_.device.multiprocessors)) +
+                    workers_cycles(jobs / trial_.blocks, trial_.workers, double(trial_.partial_size) * plan_.groups);
+    keep_if_best();
+    return true;
+  }
+
+  void lay_out_workspace(Schedule& schedule) const {
+    schedule.views = plan_.views;
+    schedule.argmax_format = ArgmaxFormat::of(plan_, request_.doubles || request_.overrides.wide_argmax);
+    int64_t end = 0;
+    const auto take = [&](int64_t bytes) { return std::exchange(end, end + ceil_div<int64_t>(bytes, 256) * 256); };
+    const int64_t quad = schedule.quad_bytes();
+    Workspace& parts = schedule.workspace;
+    parts.views = take(plan_.views.size() * sizeof(View));
+    parts.layers = take(layers_.size() * sizeof(LayerInfo));
+    parts.packed = take(quad * (int64_t{plan_.groups} * schedule.problem.packed_size + kFragmentSlack));
+    parts.argmax = take(backward_ ? 0 : schedule.results() * schedule.argmax_format.words * sizeof(uint64_t));
+    parts.partials = take(backward_ ? quad * plan_.groups * schedule.workers * schedule.partial_size : 0);
+    parts.scratch = take(quad * schedule.blocks * schedule.scratch_size);
+    parts.size = end;
+  }
+
+  const Plan& plan_;
+  const Request& request_;
+  const bool backward_;
+  const std::vector<LayerInfo> layers_;
+  Schedule trial_;
+  std::optional<Schedule> best_;
+};
+
+}  // namespace
+
+bool uses_tf32(const Plan& plan, const Request& request) {
+  return request.tf32 && request.device.tensor_cores && !request.doubles &&
+         std::any_of(plan.layers.begin(), plan.layers.end(), [](const Layer& l) { return l.outputs > kQuad; });
+}
+
+std::optional<Schedule> schedule_forward(const Plan& plan, const Request& request) {
+  double weights = 0;
+  for (const Layer& layer : plan.layers) weights += double(layer.weights());
+  if (weights > INT_MAX / 16) return {};
+  return Planner(plan, request, false).best();
+}
+
+Schedule schedule_backward(const Plan& plan, const Request& request) {
+  std::optional<Schedule> schedule = Planner(plan, request, true).best();
+  if (!schedule) throw std::invalid_argument("the overrides leave no schedule that fits");
+  return *schedule;
+}
+
+double count_multiplications(const Schedule& schedule) {
+  const Problem& problem = schedule.problem;
+  double products = 0;
+  for (int view = 0; view < problem.view_count; ++view)
+    for (int64_t tile = 0; tile < problem.tile_count(); ++tile) {
+      const Box box = scored_box(problem, schedule.layers[0], schedule.views[view], tile);
+      for (const LayerInfo& info : schedule.layers) products += double(info.layer.weights()) * info.halo.of(box).area();
+    }
+  return products * double(schedule.request.batch) * problem.groups;
+}
+
+double cudnn_cycles(const Plan& plan, const Request& request) {
+  const bool tf32 = uses_tf32(plan, request);
+  const double views = double(request.batch) * plan.view_count() * plan.groups / request.device.multiprocessors;
+  double cycles = 0;
+  for (int l = 0; l <= plan.depth(); ++l) {
+    const Size size = plan.maps[std::min(l + 1, plan.depth())];
+    Layer layer = l < plan.depth() ? plan.layers[l] : plan.readout();
+    layer.inputs = round_to_quads(layer.inputs), layer.outputs = round_to_quads(layer.outputs);
+    cycles +=
+        cudnn_layer_cycles(layer, views * size.rows * size.cols, plan.groups, l == plan.depth(), tf32, request.doubles);
+  }
+  return std::max(cycles, cudnn_host_cycles(plan.depth()));
+}
+
+}  // namespace rotsym::cuda

@@ -1,0 +1,89 @@
+// How one pass runs on one device: the engine, the tile and block sizes, and the workspace.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "cuda/layout/problem.h"
+
+namespace rotsym::cuda {
+
+constexpr int kMaxThreads = 512;  // with 128 registers each; half as many in float64
+
+// Where the backward pass keeps a job's tiles, one for each layer.
+enum class Storage {
+  shared,   // all of them in shared memory
+  swapped,  // two at a time in shared memory, as in the forward pass; the rest wait in global memory
+  global,
+};
+
+// Choices that tests and benchmarks force on the planner.
+struct Overrides {
+  Size tile_shape{0, 0};
+  int threads = 0;
+  std::optional<bool> tensor_cores, by_winner;
+  std::optional<Storage> storage;
+  bool wide_argmax = false;
+};
+
+struct Request {
+  DeviceInfo device;
+  int64_t batch;
+  bool doubles;
+  bool tf32;  // allowed
+  Overrides overrides;
+};
+
+// Byte offsets of the parts of a workspace.
+struct Workspace {
+  int64_t views, layers, packed;
+  int64_t argmax;             // forward: the state of the AtomicArgmax
+  int64_t partials, scratch;  // backward: each worker's parameter gradients, and each block's scratch
+  int64_t size;
+};
+
+struct Schedule {
+  Problem problem;  // without its pointers
+  std::vector<LayerInfo> layers;
+  std::vector<View> views;
+  Request request;
+  bool tensor_cores;
+  int threads;
+  int arena_size;  // in quads
+  double cycles;   // the cost model's estimate
+  int64_t jobs;    // forward: of all groups; backward: of each
+  Workspace workspace;
+
+  ArgmaxFormat argmax_format;  // forward only
+
+  // Backward only. A job is one winner (the argmax of one result), or else all winners in one output tile of one view.
+  // A worker is a fixed list of jobs with one buffer of partial gradients; a block runs one or more workers.
+  bool by_winner;
+  Storage storage;
+  int scratch_size;  // of each block in global memory, in quads: its swap space or its whole arena
+  int workers;       // of each group
+  int blocks;
+  int partial_size;      // of each worker, in quads
+  int winners;           // the arena offset of a job's list of winners
+  int canvas_tile_area;  // the most canvas pixels that a job reads
+
+  int quad_bytes() const { return request.doubles ? sizeof(Quad<double>) : sizeof(Quad<float>); }
+  int shared_bytes() const { return storage == Storage::global ? 0 : arena_size * quad_bytes(); }
+  int64_t results() const { return problem.first_result(request.batch, 0, 0); }
+};
+
+// Holds for the fused kernels and for cuDNN. Networks of at most 4 channels stay in float32: an MMA would be mostly
+// padding.
+bool uses_tf32(const Plan& plan, const Request& request);
+
+// Empty if the network does not fit in shared memory.
+std::optional<Schedule> schedule_forward(const Plan& plan, const Request& request);
+Schedule schedule_backward(const Plan& plan, const Request& request);
+
+// The multiplications of a forward pass, counting recomputed halos but not idle lanes.
+double count_multiplications(const Schedule& schedule);
+
+// The cost model's estimate for the forward pass through cuDNN, to compare with `Schedule::cycles`.
+double cudnn_cycles(const Plan& plan, const Request& request);
+
+}  // namespace rotsym::cuda
