@@ -11,7 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
-from rotsym_ext.learn import Recipe, replay, squared_error, train
+from rotsym_ext.learn import Recipe, squared_error, train
+from rotsym_ext.learn.training import cuda_graphs
 from rotsym_ext.nn import MultiAngleCNN
 
 
@@ -51,12 +52,12 @@ class FakeCuda:
 @pytest.fixture
 def gpu(monkeypatch):
     fake = FakeCuda()
-    monkeypatch.setattr(replay, "torch", mock.Mock(cuda=fake))
+    monkeypatch.setattr(cuda_graphs, "torch", mock.Mock(cuda=fake))
     return fake
 
 
 def fit(step):
-    with contextlib.closing(replay.Replay(step, torch.Generator())) as run:
+    with contextlib.closing(cuda_graphs.Replay(step, torch.Generator())) as run:
         for _ in range(8):
             run(torch.zeros(1))
 

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from rotsym_ext.learn import devices
-from rotsym_ext.learn.devices import default_device, resolve_device
+from rotsym_ext.learn.training import default_device, devices, resolve_device
 
 
 @pytest.fixture

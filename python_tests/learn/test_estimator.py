@@ -13,9 +13,9 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from rotsym_ext import RotationInvariantClassifier, score_maps
+from rotsym_ext.data.warp import turn
 from rotsym_ext.learn.muon import orthogonalise
 from rotsym_ext.learn.network import Architecture, Network
-from rotsym_ext.learn.warp import turn
 
 SHAPES = {"ell": ["#...", "#...", "#...", "###."], "tee": ["###.", ".#..", ".#..", ".#.."]}
 

@@ -1,6 +1,7 @@
 import copy
 import io
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -135,3 +136,52 @@ def test_the_bar_shows_on_a_terminal_only(line, monkeypatch, terminal):
     monkeypatch.setenv("TERM", "xterm")
     train(*line, squared_error, Recipe(1), label="[Fitting]")
     assert "[Fitting]" in screen.getvalue() if terminal else not screen.getvalue()
+
+
+def plane():
+    generator = torch.Generator().manual_seed(0)
+    model, inputs = torch.nn.Linear(3, 1), torch.randn(32, 3, generator=generator)
+    for parameter in model.parameters():
+        torch.nn.init.constant_(parameter, 0.5)
+    return model, inputs, inputs @ torch.tensor([1.0, -2, 3]) + 1
+
+
+@pytest.mark.parametrize("form", ["object", "class", "partial", "function"])
+def test_a_torch_optimiser_follows_the_schedule(form, device):
+    recipe = Recipe(epochs=3, batch_size=8, learning_rate=0.1, schedule="one-cycle")
+    (expected, *data), (model, *_) = plane(), plane()
+
+    class Plain:
+        def __init__(self, parameters, recipe):
+            self.parameters = parameters
+
+        def step(self, gradients, rate):
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
+                parameter -= rate * gradient
+
+    optimiser = {
+        "object": torch.optim.SGD(model.to(device).parameters(), lr=0.1),
+        "class": torch.optim.SGD,
+        "partial": partial(torch.optim.SGD, momentum=0),
+        "function": lambda parameters, recipe: torch.optim.SGD(parameters, recipe.learning_rate),
+    }[form]
+    losses = train(model, *data, squared_error, recipe, optimiser=optimiser)
+    torch.testing.assert_close(losses, train(expected.to(device), *data, squared_error, recipe, optimiser=Plain))
+    assert losses[-1] < losses[0] / 5 and (form != "object" or optimiser.param_groups[0]["lr"] == 0.1)
+
+
+def test_torchs_adamw_matches_the_default():
+    recipe, (first, *data), (second, *_) = Recipe(5, 8, 0.1, weight_decay=0.5), plane(), plane()
+    losses = train(first, *data, squared_error, recipe, optimiser=torch.optim.AdamW)
+    torch.testing.assert_close(losses, train(second, *data, squared_error, recipe), rtol=1e-4, atol=1e-4)
+
+
+def test_an_optimiser_that_evaluates_the_loss_again():
+    model, *data = plane()
+    losses = train(model, *data, squared_error, Recipe(2, learning_rate=1), optimiser=torch.optim.LBFGS)
+    assert losses[0] > 1 and losses[1] < 1e-6
+
+
+def test_another_models_optimiser_is_refused():
+    with pytest.raises(ValueError, match="none of the model's"):
+        train(*plane(), squared_error, Recipe(1), optimiser=torch.optim.SGD(plane()[0].parameters()))

@@ -54,9 +54,9 @@ def train(
     check_model_path(output)
 
     from ..data.folders import load_labelled
-    from ..learn.devices import resolve_device
     from ..learn.labelled import evaluate, train_model
     from ..learn.model_file import estimator_class, save_model
+    from ..learn.training import resolve_device
 
     classifier = estimator_class(model.value)(flip=flip, random_state=seed, device=resolve_device(device))
     data = load_labelled(source, side=size, group_pattern=group)

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..files import StrPath
+from .warp import rotations, warp
 
 SIDE = 28
 ARCHIVE = "mnist_rotation_new.zip"
@@ -78,10 +78,7 @@ def rebuild_mnist_rot(folder: StrPath, digits: Sequence[int] = range(10), seed: 
 
     def turned(rows: Tensor) -> tuple[Tensor, Tensor]:
         rows, places = _keep(rows, labels[rows], digits)
-        cos, sin, zero = angles[rows].cos(), angles[rows].sin(), torch.zeros(len(rows))
-        matrices = torch.stack([cos, -sin, zero, sin, cos, zero], 1).view(-1, 2, 3)
-        grid = functional.affine_grid(matrices, [len(rows), 1, SIDE, SIDE], align_corners=False)
-        return functional.grid_sample(images[rows] / 255, grid, align_corners=False).clamp_(0, 1), places
+        return warp(images[rows] / 255, rotations(angles[rows]), padding="zeros").clamp_(0, 1), places
 
     return RotatedDigits(*turned(order[:train]), *turned(order[train : train + test]), rebuilt=True)
 

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .augment import distort, fade_patch
 from .calibration import fit_temperature
 from .holdout import hold_out
 from .muon import Muon
 from .network import Network
 from .orientation import learn_templates
 from .training import Recipe, predict, train
-from .warp import distort, fade_patch
 
 _BATCH_SIZE = 32
 _LEARNING_RATE = 5e-3

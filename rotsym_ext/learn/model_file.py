@@ -16,11 +16,11 @@ from ..data.preprocessing import Preprocessing
 from ..data.value_range import ValueRange
 from ..files import StrPath
 from ..outputs import MODEL, MODEL_KEY, check_model_path, write_output
-from .devices import resolve_device
 from .fitted import FittedNetwork
 from .image_model import ImageModel
 from .migration import migrate
 from .prediction import FittedClassifier, check_stored_shape
+from .training import resolve_device
 
 FORMAT_VERSION = 2
 # Each kind's module and class. The class has the name as its `KIND`, `export() -> (tensors, JSON metadata)`, and the

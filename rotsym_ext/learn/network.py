@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .warp import turn
+from ..data.warp import turn
 
 MIN_SIDE = 12
 VIEWS = 4  # the op's quarter turns

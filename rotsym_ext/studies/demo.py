@@ -13,9 +13,7 @@ from torch import Tensor
 
 from ..data.mnist import SIDE, load_mnist_rot
 from ..files import StrPath
-from ..learn.devices import resolve_device
-from ..learn.selection import error_rate
-from ..learn.training import predict, squared_error, train
+from ..learn.training import error_rate, predict, resolve_device, squared_error, train
 from ..nn import RotateConvMax
 from ..ops.options import whole
 from ..outputs import check_figure_path

@@ -12,8 +12,7 @@ import torch
 from ..data.hierarchical import HierarchicalModel
 from ..data.squares import check_size
 from ..files import StrPath
-from ..learn.selection import error_rate
-from ..learn.training import Recipe, default_device, predict, squared_error, train
+from ..learn.training import Recipe, default_device, error_rate, predict, squared_error, train
 from ..ops.options import whole
 from .paper import TEST_IMAGES
 from .plots import save_rate_plot

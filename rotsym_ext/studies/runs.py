@@ -13,7 +13,7 @@ from typing import Any
 import joblib
 import numpy as np
 
-from ..learn.devices import default_device
+from ..learn.training import default_device
 from ..outputs import STUDY, STUDY_RUNS, STUDY_SETTINGS, check_output, write_output
 from ..progress import track
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn import functional
 
+from ..data.warp import turn
 from ..learn.arrays import as_images
 from ..ops.options import whole
 from ..progress import track
@@ -92,9 +92,4 @@ def stability_report(classifier: Any, X: ArrayLike, *, angles: int = 72, seed: i
 
 
 def _turned(images: Tensor, degrees: float) -> Tensor:
-    """Turn counter-clockwise about the centre, by bicubic interpolation. Reflection fills the corners."""
-    height, width = images.shape[2:]
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    matrix = torch.tensor([[cos, -sin * height / width, 0], [sin * width / height, cos, 0]], dtype=torch.float64)
-    grid = functional.affine_grid(matrix.expand(len(images), 2, 3), list(images.shape), align_corners=False)
-    return functional.grid_sample(images.double(), grid, "bicubic", "reflection", align_corners=False).float()
+    return turn(images.double(), degrees, "bicubic").float()

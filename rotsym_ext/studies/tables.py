@@ -11,8 +11,7 @@ from typing import NamedTuple
 from ..data.hierarchical import level_bound
 from ..data.mnist import SIDE, load_mnist_rot
 from ..files import StrPath
-from ..learn.selection import error_rate, select_model
-from ..learn.training import Recipe, default_device, predict
+from ..learn.training import Recipe, default_device, error_rate, predict, select_model
 from ..ops.options import whole
 from .paper import DIGITS, MODELS, RECIPE, TEST_IMAGES, candidates, published
 from .plots import save_box_plot

@@ -8,8 +8,9 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..progress import track
-from .training import Loss, Recipe, predict, squared_error, train
+from ...progress import track
+from .loop import Loss, predict, squared_error, train
+from .recipe import Recipe
 
 Candidate = TypeVar("Candidate")
 
