@@ -15,8 +15,8 @@ import typer
 from copy_sets import EDITS, SIDES, as_array, chain, jpeg, originals, quarter, reflected
 
 from rotsym_ext.data.folders import LabelledImages
-from rotsym_ext.learn.copies import find_copies
-from rotsym_ext.learn.holdout import hold_out
+from rotsym_ext.learn.evaluation.copies import find_copies
+from rotsym_ext.learn.evaluation.holdout import hold_out
 from rotsym_ext.learn.labelled import evaluate
 from rotsym_ext.learn.scattering_svm import ScatteringClassifier
 

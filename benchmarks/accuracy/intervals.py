@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import typer
 
-from rotsym_ext.learn.error_rate import error_interval, held_out_weights
-from rotsym_ext.learn.holdout import hold_out
+from rotsym_ext.learn.evaluation.error_rate import error_interval, held_out_weights
+from rotsym_ext.learn.evaluation.holdout import hold_out
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 import csv
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -60,6 +61,20 @@ def test_train_reports_held_out_groups_and_scattering_shares_the_commands(folder
     assert {row["label"] for row in table(capsys)[0]} == {LABELS[1]}
     assert rotsym("explain", path, folder, "-o", tmp_path / "pictures") == 1
     assert "--model cnn" in capsys.readouterr().err
+
+
+def test_train_names_an_image_under_two_labels(folder, tmp_path, capsys):
+    data = shutil.copytree(folder, tmp_path / "data")
+    Image.open(data / LABELS[0] / "slide0_1.png").transpose(Image.Transpose.ROTATE_90).save(data / LABELS[1] / "z.bmp")
+    assert rotsym("train", data, "-o", tmp_path / "m", "--size", 16, "--model", "scattering") == 0
+    assert re.search(r"rotsym: 1 image.*another label:\n.*slide0_1\.png \(=bar\) and .*z\.bmp", capsys.readouterr().err)
+
+
+def test_groups_that_allow_no_fair_split_give_a_model_but_no_error_rate(folder, tmp_path, capsys):
+    arguments = "--size", 16, "--model", "scattering", "--group", r"^slide0_0\.|^s"  # groups of 1 and 14
+    assert rotsym("train", folder, "-o", tmp_path / "m", *arguments) == 0
+    output = capsys.readouterr().out
+    assert "not measured" in output and "Held-out error" not in output and (tmp_path / "m").exists()
 
 
 def test_predict_labels_every_file(model, folder, capsys):

@@ -14,9 +14,9 @@ from sklearn.preprocessing import FunctionTransformer
 from rotsym_ext.data import make_squares
 from rotsym_ext.data.folders import LabelledImages
 from rotsym_ext.data.resize import fit_square
-from rotsym_ext.learn import neighbours
-from rotsym_ext.learn.copies import find_copies
-from rotsym_ext.learn.discs import Discs
+from rotsym_ext.learn.evaluation import neighbours
+from rotsym_ext.learn.evaluation.copies import find_copies
+from rotsym_ext.learn.evaluation.discs import Discs
 from rotsym_ext.learn.labelled import evaluate
 
 

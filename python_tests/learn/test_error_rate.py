@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rotsym_ext.learn.error_rate import error_interval, held_out_weights
+from rotsym_ext.learn.evaluation.error_rate import error_interval, held_out_weights
 
 # From a generator and a number of groups: each group's chance of an error. Then the mean of those.
 CHANCES = {

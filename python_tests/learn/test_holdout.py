@@ -9,9 +9,9 @@ from scipy.stats import binomtest
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from rotsym_ext.data.folders import LabelledImages
-from rotsym_ext.learn.calibration import fit_temperature
-from rotsym_ext.learn.error_rate import error_interval
-from rotsym_ext.learn.holdout import Evaluation, folds, hold_out, inseparable
+from rotsym_ext.learn.evaluation.calibration import fit_temperature
+from rotsym_ext.learn.evaluation.error_rate import error_interval
+from rotsym_ext.learn.evaluation.holdout import Evaluation, folds, hold_out, inseparable
 from rotsym_ext.learn.labelled import evaluate
 
 

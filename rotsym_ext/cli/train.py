@@ -10,7 +10,7 @@ from ..outputs import check_model_path
 from .parameters import Device
 
 if TYPE_CHECKING:
-    from ..learn.holdout import Evaluation
+    from ..learn.evaluation.holdout import Evaluation
 
 app = typer.Typer()
 
@@ -54,7 +54,7 @@ def train(
     check_model_path(output)
 
     from ..data.folders import load_labelled
-    from ..learn.labelled import evaluate, train_model
+    from ..learn.labelled import NotMeasurableError, evaluate, train_model
     from ..learn.model_file import estimator_class, save_model
     from ..learn.training import resolve_device
 
@@ -64,7 +64,11 @@ def train(
         classifier.set_params(epochs=epochs, max_size=data.preprocessing.side, verbose=True)
     count, channels, side, _ = data.images.shape
     typer.echo(f"{count:,} images of {len(set(data.labels))} classes, as {channels}×{side}×{side}", err=True)
-    evaluation = evaluate(classifier, data, holdout, seed) if holdout else None
+    try:
+        evaluation = evaluate(classifier, data, holdout, seed) if holdout else None
+    except NotMeasurableError as error:
+        evaluation = None
+        typer.echo(f"The error is not measured, as {error}")
     save_model(train_model(classifier, data), output)
     if evaluation is not None:
         _report(evaluation)
@@ -79,9 +83,11 @@ def _report(evaluation: "Evaluation") -> None:
 
     confusion, (low, high) = evaluation.confusion, evaluation.interval
     names = [typer.format_filename(str(label)) for label in evaluation.classes]
+    wrong = confusion.sum() - confusion.trace()
+    plain = abs(wrong / confusion.sum() - evaluation.error) < 5e-4
     typer.echo(
         f"Held-out error {evaluation.error:.1%} (95% interval {low:.1%} to {high:.1%}): "
-        f"{confusion.sum() - confusion.trace()} of {confusion.sum()} images"
+        f"{wrong} of {confusion.sum()} images{'' if plain else ', weighted for copies and class shares'}"
     )
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     if len(names) <= _MAX_MATRIX_CLASSES:
@@ -97,4 +103,4 @@ def _report(evaluation: "Evaluation") -> None:
             table.add_row(Text(names[true]), Text(names[predicted]), str(confusion[true, predicted]))
     Console(width=400).print(table)  # a table cut to the terminal's width would lose counts
     if untested := [name for name, row in zip(names, confusion, strict=True) if not row.any()]:
-        typer.echo(f"Too few images or groups to hold any out, so not measured: {', '.join(untested)}")
+        typer.echo(f"Too few images, or groups too uneven, to hold any out, so not measured: {', '.join(untested)}")

@@ -12,13 +12,13 @@ from sklearn.utils.class_weight import compute_sample_weight
 from torch import Tensor
 
 from ..data.value_range import Encoding
+from .evaluation.holdout import inseparable
 from .familiarity import Familiarity
 from .fitted import FittedNetwork, as_squares, score_squares
 from .fitting import default_epochs, fit_network
-from .holdout import inseparable
-from .inputs import ImageEstimator, TrainingSet, fitted_images, reference_sample, training_set
 from .network import MIN_SIDE, Architecture, Network
 from .training import resolve_device
+from .validation import ImageEstimator, TrainingSet, fitted_images, reference_sample, training_set
 
 
 class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .augment import distort, fade_patch
-from .calibration import fit_temperature
-from .holdout import hold_out
+from .evaluation.calibration import fit_temperature
+from .evaluation.holdout import hold_out
 from .muon import Muon
 from .network import Network
 from .orientation import learn_templates

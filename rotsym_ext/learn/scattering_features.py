@@ -13,8 +13,8 @@ from torch import Tensor
 from ..data.value_range import Extremes
 from ..scattering import ImageScattering, Stability, measure_stability
 from .familiarity import texture
-from .inputs import ImageEstimator, fitted_images, training_images
 from .training import resolve_device
+from .validation import ImageEstimator, fitted_images, training_images
 
 _BATCH_VALUES = 2**20
 # Mixtures of channels with less variance than this, such as the colour of grey images, hold only rounding errors.

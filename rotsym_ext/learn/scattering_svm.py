@@ -14,12 +14,12 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from ..data.value_range import Encoding
-from .calibration import fit_temperature
+from .evaluation.calibration import fit_temperature
+from .evaluation.holdout import folds, inseparable
 from .familiarity import Familiarity
-from .holdout import folds, inseparable
-from .inputs import ImageEstimator, fitted_images, reference_sample, training_set
 from .prediction import FittedClassifier, Scores, check_stored_shape, chunks
 from .scattering_features import ScatteringTransformer
+from .validation import ImageEstimator, fitted_images, reference_sample, training_set
 
 # Up to this many images the whole kernel matrix is computed at once (2 GB at most), which is ten times quicker than
 # libsvm's own kernel.

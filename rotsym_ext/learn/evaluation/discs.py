@@ -8,7 +8,7 @@ import numpy as np
 from scipy import fft, sparse
 from sklearn.utils import gen_batches
 
-from ..data.resize import fit_square
+from ...data.resize import fit_square
 
 _MAX_SIDE, _MAX_PATCH = 48, 28  # pixels of a thumbnail, and of the patch that one disc is resampled to
 _SCALES = 0.5 ** np.linspace(0, 0.5, 7)  # expanding the canvas for a turn shrinks the picture by up to √2

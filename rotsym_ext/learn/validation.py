@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..data.value_range import Encoding, Extremes, ValueRange, check_one_scale
 from .arrays import as_images, describe
-from .holdout import folds
+from .evaluation.holdout import folds
 
 _REFERENCE_IMAGES, _REFERENCE_FOLDS = 2000, 5
 

@@ -1,0 +1,1 @@
+"""Honest measurement: copies, splits, the error with its interval, and calibration."""
