@@ -70,6 +70,8 @@ def _warn_of_conflicts(data: LabelledImages) -> None:
     rows = np.flatnonzero(data.labels != data.labels[firsts])
     if len(rows):
         names = data.names or [f"image {row}" for row in range(len(copies))]
-        pairs = (" and ".join(f"{names[i]} ({data.labels[i]})" for i in (firsts[row], row)) for row in rows)
+        pairs = (
+            " and ".join(f"{names[i]} ({data.labels[i]})" for i in (int(firsts[row]), row)) for row in rows.tolist()
+        )
         listed = "".join(f"\n  {pair}" for pair in islice(pairs, _NAMED_CONFLICTS))
         warnings.warn(f"{len(rows):,} image(s) look like copies of one with another label:{listed}", stacklevel=3)
