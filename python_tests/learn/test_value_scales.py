@@ -109,6 +109,20 @@ def test_an_array_on_two_scales_is_refused(kind):
         classifier(kind).fit(images, np.arange(20) % 2)
 
 
+@pytest.mark.parametrize("factor", [1 / 16, 16])
+def test_one_class_of_lower_contrast_on_another_scale_is_refused(factor):
+    images = 4095 * pictures(20, 0)
+    images[::2] = factor * (images[::2] / 3 + 1500)
+    with pytest.raises(ValueError, match=RANGES):
+        classifier("scattering").fit(images, np.arange(20) % 2)
+
+
+def test_dark_frames_can_be_trained_on():
+    images = 4095 * pictures(20, 0)
+    images[::2] = np.random.default_rng(0).normal(100, 2, (10, 12, 12))
+    assert classifier("scattering").fit(images, np.arange(20) % 2).score(images, np.arange(20) % 2) == 1
+
+
 def test_a_dark_frame_among_many_is_only_unfamiliar():
     model, images = classifier("scattering").fit(pictures(20, 0), np.arange(20) % 2), pictures(40, 1)
     images[7] /= 100

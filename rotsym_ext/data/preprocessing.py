@@ -13,8 +13,9 @@ from threadpoolctl import threadpool_limits
 
 from ..files import StrPath
 from .images import MAX_CHANNELS, Picture, read_image
+from .mixed_scales import unify_scales
 from .resize import fit_square
-from .value_range import Encoding, Extremes, ValueRange, check_one_scale, name_some
+from .value_range import Encoding, Extremes, ValueRange
 
 MIN_SIDE = 8
 MAX_SIDE = 512
@@ -128,26 +129,8 @@ def gather(fitted: Iterable[Fitted], names: Sequence[str]) -> tuple[np.ndarray, 
         images[index] = _with_channels(image, images.shape[1], f"the images from {names[0]} on")
         rows.setdefault(image.encoding, []).append(index)
         longest = max(longest, image.longer_side)
-    values = _unify_scales(images, {encoding: np.array(part) for encoding, part in rows.items()}, names)
+    values = unify_scales(images, {encoding: np.array(part) for encoding, part in rows.items()}, names)
     return images, Preprocessing(images.shape[2], images.shape[1], values, longest)
-
-
-def _unify_scales(images: np.ndarray, rows: dict[Encoding, np.ndarray], names: Sequence[str]) -> ValueRange:
-    """Bring the images of each encoding, in place, to the scale of the commonest one."""
-    low, high = extremes = Extremes.in_batches(images)
-    usual, *others = sorted(rows, key=lambda encoding: -len(rows[encoding]))
-    reference = ValueRange.of(Extremes(low[rows[usual]], high[rows[usual]]), usual)
-    for encoding in others:
-        part = rows[encoding]
-        middle = part[np.argsort(extremes.peak[part])[[len(part) // 2]]]
-        (factor,) = reference.factors(Extremes(low[middle], high[middle]), encoding).tolist()
-        if np.isnan(factor):
-            many = f"{len(rows[usual]):,} images such as {names[rows[usual][0]]}"
-            raise reference.refusal(name_some(names, part), Extremes(low[part], high[part]), encoding, many)
-        for array in (images, low, high):
-            array[part] *= factor
-    check_one_scale(images, extremes, usual, names)
-    return ValueRange.of(extremes, usual)
 
 
 def _with_channels(image: Fitted, channels: int, others: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The scale of a model's pixel values, and how images that were stored on another scale are brought to it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,8 +14,6 @@ _HOT_ROWS = 2  # that one stray pixel can reach once an image is resized
 _NEAR, _OTHER_SCALE = 1.5, 6.0
 # A 16-bit type may hold a camera's 12 or 14 bits, which cannot be told from a dim picture. Shares of the type's range:
 _TWELVE_BITS, _FOURTEEN_BITS = 1 / 16, 1 / 4
-# A set is on two scales if its peaks fall into two clusters with this gap between them, and medians this far apart.
-_GAP, _APART = 3.0, 12.0
 
 
 class Encoding(NamedTuple):
@@ -39,6 +37,11 @@ class Encoding(NamedTuple):
     @classmethod
     def of_array(cls, dtype: np.dtype) -> "Encoding":
         return cls(int(np.iinfo(dtype).max)) if dtype.kind in "iu" and dtype.itemsize <= 2 else cls()
+
+    @property
+    def is_8_bit(self) -> bool:
+        """Such images use their type's whole range, so their scale is never in doubt."""
+        return self.full == _BYTE
 
     @property
     def white(self) -> float:
@@ -77,6 +80,9 @@ class Extremes(NamedTuple):
         """`of`, in bounded memory."""
         parts = np.array_split(images, min(len(images), math.ceil(images.size / 2**20)))
         return cls(*map(np.concatenate, zip(*map(cls.of, parts), strict=True)))
+
+    def at(self, rows: np.ndarray) -> "Extremes":
+        return Extremes(self.low[rows], self.high[rows])
 
     @property
     def peak(self) -> np.ndarray:
@@ -136,7 +142,7 @@ class ValueRange:
         if own.declared and given.declared:
             yield declared, plausible(declared)
         if own.full == given.full:
-            yield counts, plausible(counts) | (own.full == _BYTE)
+            yield counts, plausible(counts) | own.is_8_bit
             yield declared, near(declared)
             return
         # Counts can be the same only if each type could hold the other's.
@@ -164,42 +170,6 @@ class ValueRange:
             least, most = min(least, self.typical / _OTHER_SCALE), max(most, self.typical * _OTHER_SCALE)
         shifted = (self.low >= 0) & (extremes.low * factor < -self.typical / 2)  # as by standardising
         return (least <= extremes.peak * factor) & (extremes.peak * factor <= most) & ~shifted
-
-
-def check_one_scale(images: np.ndarray, extremes: Extremes, encoding: Encoding, names: Sequence[str]) -> None:
-    """Refuse a set of which one part is the other times a large factor: in its peaks, contrast and background alike.
-
-    A class of dim objects has the background of the others, and a dark frame lacks their contrast.
-    """
-    rows = np.flatnonzero(extremes.low < extremes.high)
-    peaks = extremes.peak
-    if len(rows) < 2 or encoding.full == _BYTE or (encoding.full is None and peaks.max() <= _NEAR):
-        return  # the type gives the scale, or all are fractions
-    rows = rows[np.argsort(peaks[rows])]
-    steps = peaks[rows[1:]] / peaks[rows[:-1]]
-    for cut in np.flatnonzero(steps >= _GAP) + 1:
-        parts = rows[:cut], rows[cut:]
-        dim, bright = (np.median([_magnitudes(images, extremes, row) for row in _sample(part)], 0) for part in parts)
-        ratios = bright / dim
-        if ratios[0] >= _APART and np.abs(np.log2(ratios / ratios[0])).max() <= 1:
-            few, many = (Extremes(extremes.low[part], extremes.high[part]) for part in sorted(parts, key=len))
-            odd, usual = sorted(parts, key=len)
-            others = f"{len(usual):,} images such as {names[usual.min()]}"
-            raise ValueRange.of(many, encoding).refusal(name_some(names, odd), few, encoding, others)
-
-
-def name_some(names: Sequence[str], rows: np.ndarray) -> str:
-    return names[rows.min()] + (f" (and {len(rows) - 1:,} more)" if len(rows) > 1 else "")
-
-
-def _magnitudes(images: np.ndarray, extremes: Extremes, row: int) -> tuple[float, float, float]:
-    sizes = np.abs(images[row], dtype=np.float64)
-    low, high = extremes.low[row], extremes.high[row]
-    return max(-low, high), high - low, float(np.median(sizes[sizes > 0]))
-
-
-def _sample(rows: np.ndarray) -> np.ndarray:
-    return rows[:: math.ceil(len(rows) / 32)]
 
 
 def _past_strays(lines: np.ndarray, direction: int) -> np.ndarray:

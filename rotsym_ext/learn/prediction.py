@@ -112,8 +112,8 @@ class FittedClassifier:
             unknown = np.isnan(factors)
             strays += unknown.sum()
             if refuse and strays >= _OUTLIERS * len(images):
-                name, theirs = f"X[{rows.start + unknown.argmax()}]", Extremes(*(part[unknown] for part in extremes))
-                raise self.value_range_.refusal(name, theirs, encoding, "the training images")
+                name = f"X[{rows.start + unknown.argmax()}]"
+                raise self.value_range_.refusal(name, extremes.at(unknown), encoding, "the training images")
             factors[unknown] = 1
             yield inputs if (factors == 1).all() else inputs * factors[:, None, None, None], unknown
 

@@ -9,7 +9,8 @@ from sklearn.utils import Tags, check_array, check_consistent_length, column_or_
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from ..data.value_range import Encoding, Extremes, ValueRange, check_one_scale
+from ..data.mixed_scales import check_one_scale
+from ..data.value_range import Encoding, Extremes, ValueRange
 from .arrays import as_images, describe
 from .evaluation.holdout import folds
 
