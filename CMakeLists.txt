@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(rotsym_ext LANGUAGES CXX)
 
+option(ROTSYM_NATIVE "Build the CUDA kernels only for a visible GPU" OFF)
 option(ROTSYM_SANITIZE "Build the CPU code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -1,3 +1,6 @@
+import os
+
 from setuptools import setup
 
-setup(cmake_source_dir=".")
+# The Makefile runs CMake itself, in a folder that it keeps, so that a change rebuilds only what it touches.
+setup(cmake_source_dir=None if os.environ.get("ROTSYM_SKIP_BUILD") else ".")

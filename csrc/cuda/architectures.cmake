@@ -87,18 +87,24 @@ function(buildable_codes result codes)
   set(${result} "${buildable}" PARENT_SCOPE)
 endfunction()
 
-# For this machine's GPUs, with PTX for later ones; or the portable list, where it has none that nvcc can build for.
-function(native_codes result)
-  set(codes "")
+# The compute capabilities of this machine's GPUs, such as 8.6.
+function(visible_gpus result)
+  set(capabilities "")
   if(NOT DEFINED ENV{CUDA_VISIBLE_DEVICES} OR NOT "$ENV{CUDA_VISIBLE_DEVICES}" MATCHES "^(-1)?$")
     execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                     OUTPUT_VARIABLE listed RESULT_VARIABLE status ERROR_QUIET TIMEOUT 30)
     if(status EQUAL 0)
       string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${listed}")
-      parse_codes(codes "${capabilities}")
-      buildable_codes(codes "${codes}")
     endif()
   endif()
+  set(${result} "${capabilities}" PARENT_SCOPE)
+endfunction()
+
+# For this machine's GPUs, with PTX for later ones; or the portable list, where it has none that nvcc can build for.
+function(native_codes result)
+  visible_gpus(capabilities)
+  parse_codes(codes "${capabilities}")
+  buildable_codes(codes "${codes}")
   if(NOT codes)
     set(${result} "${portable_codes}" PARENT_SCOPE)
     return()

@@ -1,5 +1,6 @@
 # Finds an nvcc that works here. Sets `nvcc`, `cuda_codes` (empty for a CPU build), `cuda_code_names` and `gencode`.
-#   ROTSYM_CUDA  auto (the default), on (no usable nvcc is an error) or off; in the environment or as a CMake variable
+#   ROTSYM_CUDA    auto (the default), on (no usable nvcc is an error) or off; in the environment or as a CMake variable
+#   ROTSYM_NATIVE  as a CMake variable: `auto` also needs a visible GPU
 # `cmake -P` on this file says what a build would do.
 cmake_minimum_required(VERSION 3.24)
 include("${CMAKE_CURRENT_LIST_DIR}/architectures.cmake")
@@ -22,6 +23,14 @@ function(give_up level obstacle)
   message(${level} "Building without CUDA kernels: ${obstacle}")
   set(cuda_codes "" PARENT_SCOPE)
 endfunction()
+
+if(ROTSYM_NATIVE AND NOT cuda_switch STREQUAL "on")
+  visible_gpus(capabilities)
+  if(NOT capabilities)
+    give_up(STATUS "no GPU is visible")
+    return()
+  endif()
+endif()
 
 if(CMAKE_CUDA_COMPILER)
   set(nvcc "${CMAKE_CUDA_COMPILER}")

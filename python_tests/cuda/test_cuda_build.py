@@ -28,13 +28,14 @@ def configure(tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
 
-    def run(toolkit="13.0", gpus=(), compiles="true", **variables):
+    def run(toolkit="13.0", gpus=(), compiles="true", options=(), **variables):
         codes = " ".join(f"sm_{number}" for number in TOOLKITS[toolkit])
         answers = f'--version) echo "release {toolkit},";; --list-gpu-code) echo {codes};; *) {compiles};;'
         program("nvcc", f"case $1 in {answers} esac")
         program("nvidia-smi", "\n".join(f"echo {gpu}" for gpu in gpus) or "echo No driver 580.1 is loaded; exit 9")
         environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", **variables}
-        done = subprocess.run([CMAKE, "-P", SCRIPT], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        command = [CMAKE, *options, "-P", SCRIPT]
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         built = done.stdout.partition("Building CUDA kernels for ")[2].strip()
         return None if done.returncode else built, " ".join((done.stdout + done.stderr).split())
 
@@ -58,6 +59,19 @@ def test_the_default_suits_the_visible_gpus(configure, toolkit, gpus, expected):
     assert configure(toolkit, gpus)[0] == expected
     assert configure(toolkit, gpus, TORCH_CUDA_ARCH_LIST="native")[0] == expected
     assert configure(toolkit, gpus, CUDA_VISIBLE_DEVICES="")[0] == PORTABLE
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected"),
+    [
+        ({}, ""),
+        ({"gpus": ["8.6"], "CUDA_VISIBLE_DEVICES": ""}, ""),
+        ({"gpus": ["8.6"]}, "sm_86 compute_86"),
+        ({"ROTSYM_CUDA": "on"}, PORTABLE),
+    ],
+)
+def test_a_native_build_has_cuda_only_for_a_visible_gpu_or_on_request(configure, machine, expected):
+    assert configure(options=["-DROTSYM_NATIVE=ON"], **machine)[0] == expected
 
 
 @pytest.mark.parametrize(
