@@ -14,8 +14,12 @@ from .orientation import find_orientation
 
 _PATH_STEPS = 8
 # Widths of Gaussians, as shares of the image's side.
-_START_BLUR = 1 / 8
+_BASELINE_BLUR = 1 / 8
 _HEAT_BLUR = 1 / 14
+# Before calibration, label smoothing leaves a sure label about this many times as likely as all the others together.
+_SURE_ODDS = 4
+_LEAST_SPREAD = 0.1  # as a share of the features' mean spread, for those that hardly vary in training
+_LEAST_DISTANCE = 0.1  # in spreads; a baseline nearer than this is the image itself, but for noise or rounding
 
 
 @dataclass(frozen=True)
@@ -58,21 +62,54 @@ def find_evidence(network: Network, image: Tensor) -> Evidence:
 
     A feature's field spans most of the image, so the op's winning positions would place the evidence only roughly.
     """
-    logits = network(image[None])[0]
-    label = logits.argmax()
-    lead = -logits.index_fill(0, label, -math.inf).softmax(0)  # over its rivals, by their probability
-    lead[label] = 1
     side = image.shape[-1]
-    # Against a blurred copy, shapes and textures count; against the plain background, brightness and colour too.
-    blurred = torch.from_numpy(gaussian_filter(image.numpy(), side * _START_BLUR, axes=(1, 2)))
-    starts = torch.stack([blurred, network.centre.expand_as(image)])
-    steps = (torch.arange(_PATH_STEPS, dtype=image.dtype).view(-1, 1, 1, 1, 1) + 0.5) / _PATH_STEPS
-    path = torch.lerp(starts, image, steps).requires_grad_()
-    with torch.enable_grad():
-        (slopes,) = torch.autograd.grad((network(path.flatten(0, 1)) @ lead).sum(), path)
-    heat = gaussian_filter(
-        (slopes.mean(0) * (image - starts)).mean(0).sum(0).numpy(), side * _HEAT_BLUR, mode="constant"
-    )
+    label = int(network(image[None]).argmax())
+    shares = torch.stack([_integrate(network, image, baseline, label) for baseline in _baselines(network, image)])
+    heat = gaussian_filter(shares.mean(0).numpy(), side * _HEAT_BLUR, mode="constant")
     y, x = divmod(int(heat.argmax()), side)
-    angle, period = find_orientation(network, image, int(label)) or (None, None)
+    angle, period = find_orientation(network, image, label) or (None, None)
     return Evidence(heat, float(x), float(y), angle, period)
+
+
+def _baselines(network: Network, image: Tensor) -> list[Tensor]:
+    """Against a blurred copy, textures count; against the image's ground, objects; against the usual one, colour."""
+    blurred = torch.from_numpy(gaussian_filter(image.numpy(), image.shape[-1] * _BASELINE_BLUR, axes=(1, 2)))
+    ground = image.flatten(1).median(1).values[:, None, None]
+    return [blurred, ground.expand_as(image), network.centre.expand_as(image)]
+
+
+def _integrate(network: Network, image: Tensor, baseline: Tensor, label: int) -> Tensor:
+    """(side, side): each pixel's share of the label's lead, gained on the straight path from `baseline` to `image`.
+
+    A network must give even a blank some class, often that of its smallest or faintest objects. Such an object then
+    adds nothing to the lead, or takes from it. But a baseline shows no class, so the label should trail there by as
+    much as a sure label leads. Any excess over that goes to the pixels too, as far as each moves the network's features
+    from the baseline's to the image's.
+    """
+    logits, features = _logits_and_features(network, torch.stack([baseline, image]))
+    sure_lead = math.log(_SURE_ODDS * network.architecture.classes) / network.temperature
+    excess = (_lead(logits[0], label) + sure_lead).relu()
+    spread = network.feature_spread.clamp(min=_LEAST_SPREAD * network.feature_spread.mean())
+    change = (features[1] - features[0]) / spread
+    progress = change / spread / (change @ change + _LEAST_DISTANCE**2)  # features @ this rises by 1 along the path
+    steps = (torch.arange(_PATH_STEPS, dtype=image.dtype).view(-1, 1, 1, 1) + 0.5) / _PATH_STEPS
+    path = torch.lerp(baseline, image, steps).requires_grad_()
+    with torch.enable_grad():
+        logits, features = _logits_and_features(network, path)
+        (slopes,) = torch.autograd.grad((_lead(logits, label) + excess * (features @ progress)).sum(), path)
+    return (slopes.mean(0) * (image - baseline)).sum(0)
+
+
+def _lead(logits: Tensor, label: int) -> Tensor:
+    """Over the mean of the other classes. Over the runner-up alone, an object that fits both would not count."""
+    classes = logits.shape[-1]
+    return (logits[..., label] - logits.mean(-1)) * classes / (classes - 1)
+
+
+def _logits_and_features(network: Network, images: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, classes), and the experts' pooled features (N, features) as means over the poses and views."""
+    posed = network.pose(images)
+    pooled = [expert.pool(posed) for expert in network.experts]
+    logits = torch.cat([expert.head(each) for expert, each in zip(network.experts, pooled, strict=True)])
+    features = torch.cat(pooled, dim=2).unflatten(0, (-1, len(images))).mean((0, 2))
+    return logits.unflatten(0, (-1, len(images))).mean(0) / network.temperature, features

@@ -1,0 +1,104 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.ndimage import gaussian_filter
+
+from rotsym_ext import RotationInvariantClassifier
+from rotsym_ext.learn.evidence import find_evidence
+
+SIDE = 24
+# The radius and contrast of each class's disc. A blank is most like the first.
+KINDS = {"small": [(1.8, 0.6), (4, 0.6)], "faint": [(3, 0.25), (3, 0.7)]}
+CASES = [("small", True), ("small", False), ("faint", True), ("faint", False)]
+
+
+def distances(centres):
+    return np.linalg.norm(np.indices((SIDE, SIDE)) - np.asarray(centres)[..., None, None], axis=-3)
+
+
+def disc(centre, radius, contrast):
+    return contrast * np.clip(radius + 0.5 - distances(centre), 0, 1)
+
+
+def scenes(kind, bright, labels, seed):
+    """One disc anywhere among paler ones, on a noisy ground: the images, and where that disc and its rim lie."""
+    rng, images, objects = np.random.default_rng(seed), [], []
+    for label in labels:
+        centre, (radius, contrast) = rng.uniform(4, SIDE - 5, 2), KINDS[kind][label]
+        clutter = disc(rng.uniform(0, SIDE, (3, 2)), 3, 0.06).max(0)
+        image = np.maximum(disc(centre, radius, contrast), clutter) + rng.normal(0.1, 0.02, (SIDE, SIDE))
+        images.append(1 - image if bright else image)
+        objects.append(distances(centre) <= radius + 1.5)
+    return np.float32(images)[:, None], np.array(objects)
+
+
+@functools.cache
+def fitted(kind, bright):
+    labels = np.arange(64) % 2
+    model = RotationInvariantClassifier(flip=bright, epochs=25, random_state=0, device="cpu")
+    return model.fit(scenes(kind, bright, labels, 0)[0], labels).network_
+
+
+def explain(network, image):
+    return find_evidence(network, torch.from_numpy(np.ascontiguousarray(image, np.float32)))
+
+
+@torch.no_grad()
+def probabilities(network, images):
+    return network(torch.from_numpy(np.float32(images))).softmax(1).numpy()
+
+
+@pytest.mark.parametrize(("kind", "bright"), CASES)
+def test_the_object_is_red_even_where_its_absence_scores_as_its_class(kind, bright):
+    network, labels = fitted(kind, bright), np.arange(16) % 2
+    images, objects = scenes(kind, bright, labels, 1)
+    assert probabilities(network, images).argmax(1).tolist() == labels.tolist()
+    emptied = np.where(objects[:, None], np.median(images), images)
+    assert probabilities(network, emptied)[:, 0].min() > 0.8
+    for image, inside in zip(images, objects, strict=True):
+        found = explain(network, image)
+        assert inside[int(found.y), int(found.x)]
+        assert (found.heat[inside] > 0).mean() > 0.9
+        assert found.heat[inside].mean() > 3 * np.abs(found.heat[~inside]).mean()
+
+
+# Wiping out a small or faint disc leaves its class as likely as before, so there only a smear can lower it.
+@pytest.mark.parametrize(
+    ("case", "label", "removal"),
+    [(case, 1, removal) for case in CASES for removal in ("ground", "blur")]
+    + [(case, 0, "blur") for case in CASES[:2]],
+)
+def test_removing_the_hottest_pixels_costs_the_label_most(case, label, removal):
+    network, rng, falls = fitted(*case), np.random.default_rng(0), []
+    for image in scenes(*case, [label] * 8, 2)[0]:
+        ranks = explain(network, image).heat.argsort(None).argsort().reshape(SIDE, SIDE)
+        hottest = ranks >= SIDE**2 - 40
+        regions = [hottest, ranks < 40, np.roll(hottest, rng.integers(SIDE, size=2), (0, 1))]
+        fill = np.median(image) if removal == "ground" else gaussian_filter(image, 3, axes=(1, 2))
+        before, *after = probabilities(network, [image] + [np.where(each, fill, image) for each in regions])[:, label]
+        falls.append(before - after)
+    hottest, *others = np.mean(falls, axis=0)
+    assert hottest > max(0, *others) + 0.01
+
+
+@settings(max_examples=8)
+@given(st.sampled_from(CASES), st.integers(0, 1), st.integers(1, 3), st.integers(0, 2**32))
+def test_the_heat_turns_with_the_image_and_mirrors_if_the_model_does(case, label, quarters, seed):
+    network, (image,) = fitted(*case), scenes(*case, [label], seed)[0]
+
+    def move(array):
+        return np.rot90(array[..., ::-1] if network.flip else array, quarters, (-2, -1))
+
+    heat = explain(network, image).heat
+    np.testing.assert_allclose(explain(network, move(image)).heat, move(heat), atol=0.01 * heat.max())
+
+
+@pytest.mark.parametrize("bright", [True, False])
+def test_a_blank_has_no_heat(bright):
+    network = fitted("small", bright)
+    usual = explain(network, scenes("small", bright, [0], 1)[0][0]).heat.max()
+    assert np.abs(explain(network, network.centre.expand(1, SIDE, SIDE).numpy()).heat).max() < 1e-3 * usual
