@@ -66,7 +66,7 @@ def main(model: Path, folder: Path, share: float = 0.05, per_label: int = 40, se
     """`share` is the part of the image that is removed."""
     loaded, rng = load_model(model, refittable=False), np.random.default_rng(seed)
     network = loaded.classifier.network_
-    images = np.stack([loaded.preprocessing.read(path) for path in find_images([folder])])
+    images = loaded.preprocessing.load(find_images([folder]))
     before = probabilities(network, images)
     print(f"| label | images | peak on the object | object is red | {' | '.join(REMOVALS)} |\n" + "|---" * 8 + "|")
     for label in np.unique(before.argmax(1)):

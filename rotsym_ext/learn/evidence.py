@@ -65,7 +65,7 @@ def find_evidence(network: Network, image: Tensor) -> Evidence:
     side = image.shape[-1]
     label = int(network(image[None]).argmax())
     shares = torch.stack([_integrate(network, image, baseline, label) for baseline in _baselines(network, image)])
-    heat = gaussian_filter(shares.mean(0).numpy(), side * _HEAT_BLUR, mode="constant")
+    heat = gaussian_filter(shares.mean(0).cpu().numpy(), side * _HEAT_BLUR, mode="constant")
     y, x = divmod(int(heat.argmax()), side)
     angle, period = find_orientation(network, image, label) or (None, None)
     return Evidence(heat, float(x), float(y), angle, period)
@@ -73,7 +73,7 @@ def find_evidence(network: Network, image: Tensor) -> Evidence:
 
 def _baselines(network: Network, image: Tensor) -> list[Tensor]:
     """Against a blurred copy, textures count; against the image's ground, objects; against the usual one, colour."""
-    blurred = torch.from_numpy(gaussian_filter(image.numpy(), image.shape[-1] * _BASELINE_BLUR, axes=(1, 2)))
+    blurred = image.new_tensor(gaussian_filter(image.cpu().numpy(), image.shape[-1] * _BASELINE_BLUR, axes=(1, 2)))
     ground = image.flatten(1).median(1).values[:, None, None]
     return [blurred, ground.expand_as(image), network.centre.expand_as(image)]
 
@@ -86,16 +86,16 @@ def _integrate(network: Network, image: Tensor, baseline: Tensor, label: int) ->
     much as a sure label leads. Any excess over that goes to the pixels too, as far as each moves the network's features
     from the baseline's to the image's.
     """
-    logits, features = _logits_and_features(network, torch.stack([baseline, image]))
+    logits, features = network.logits_and_features(torch.stack([baseline, image]))
     sure_lead = math.log(_SURE_ODDS * network.architecture.classes) / network.temperature
     excess = (_lead(logits[0], label) + sure_lead).relu()
     spread = network.feature_spread.clamp(min=_LEAST_SPREAD * network.feature_spread.mean())
     change = (features[1] - features[0]) / spread
     progress = change / spread / (change @ change + _LEAST_DISTANCE**2)  # features @ this rises by 1 along the path
-    steps = (torch.arange(_PATH_STEPS, dtype=image.dtype).view(-1, 1, 1, 1) + 0.5) / _PATH_STEPS
+    steps = (torch.arange(_PATH_STEPS).to(image).view(-1, 1, 1, 1) + 0.5) / _PATH_STEPS
     path = torch.lerp(baseline, image, steps).requires_grad_()
     with torch.enable_grad():
-        logits, features = _logits_and_features(network, path)
+        logits, features = network.logits_and_features(path)
         (slopes,) = torch.autograd.grad((_lead(logits, label) + excess * (features @ progress)).sum(), path)
     return (slopes.mean(0) * (image - baseline)).sum(0)
 
@@ -104,12 +104,3 @@ def _lead(logits: Tensor, label: int) -> Tensor:
     """Over the mean of the other classes. Over the runner-up alone, an object that fits both would not count."""
     classes = logits.shape[-1]
     return (logits[..., label] - logits.mean(-1)) * classes / (classes - 1)
-
-
-def _logits_and_features(network: Network, images: Tensor) -> tuple[Tensor, Tensor]:
-    """(N, classes), and the experts' pooled features (N, features) as means over the poses and views."""
-    posed = network.pose(images)
-    pooled = [expert.pool(posed) for expert in network.experts]
-    logits = torch.cat([expert.head(each) for expert, each in zip(network.experts, pooled, strict=True)])
-    features = torch.cat(pooled, dim=2).unflatten(0, (-1, len(images))).mean((0, 2))
-    return logits.unflatten(0, (-1, len(images))).mean(0) / network.temperature, features
