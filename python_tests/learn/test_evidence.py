@@ -11,8 +11,8 @@ from rotsym_ext import RotationInvariantClassifier
 from rotsym_ext.learn.evidence import find_evidence
 
 SIDE = 24
-# The radius and contrast of each class's disc. A blank is most like the first.
-KINDS = {"small": [(1.8, 0.6), (4, 0.6)], "faint": [(3, 0.25), (3, 0.7)]}
+# The radius and contrast of each class's disc. A blank is most like a small or a faint one.
+KINDS = {"small": [(1.8, 0.6), (4, 0.6)], "faint": [(3, 0.25), (3, 0.7)], "opposite": [(3, -0.5), (3, 0.5)]}
 CASES = [("small", True), ("small", False), ("faint", True), ("faint", False)]
 
 
@@ -30,7 +30,9 @@ def scenes(kind, bright, labels, seed):
     for label in labels:
         centre, (radius, contrast) = rng.uniform(4, SIDE - 5, 2), KINDS[kind][label]
         clutter = disc(rng.uniform(0, SIDE, (3, 2)), 3, 0.06).max(0)
-        image = np.maximum(disc(centre, radius, contrast), clutter) + rng.normal(0.1, 0.02, (SIDE, SIDE))
+        image = np.sign(contrast) * np.maximum(disc(centre, radius, abs(contrast)), clutter) + rng.normal(
+            0.1, 0.02, (SIDE, SIDE)
+        )
         images.append(1 - image if bright else image)
         objects.append(distances(centre) <= radius + 1.5)
     return np.float32(images)[:, None], np.array(objects)
@@ -64,6 +66,15 @@ def test_the_object_is_red_even_where_its_absence_scores_as_its_class(kind, brig
         assert inside[int(found.y), int(found.x)]
         assert (found.heat[inside] > 0).mean() > 0.9
         assert found.heat[inside].mean() > 3 * np.abs(found.heat[~inside]).mean()
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_an_object_of_another_class_is_blue(label):
+    network, (radius, contrast) = fitted("opposite", False), KINDS["opposite"][label]
+    image = 0.1 + disc((6, 7), radius, contrast) + disc((17, 16), radius, -0.5 * contrast)
+    assert probabilities(network, image[None, None]).argmax() == label
+    heat = explain(network, image[None]).heat
+    assert heat[6, 7] > -heat[17, 16] > 0.05 * heat.max()
 
 
 # Wiping out a small or faint disc leaves its class as likely as before, so there only a smear can lower it.
