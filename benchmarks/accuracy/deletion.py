@@ -16,7 +16,7 @@ import torch
 import typer
 from scipy import ndimage
 
-from rotsym_ext.data.folders import find_images
+from rotsym_ext.data.listing import find_images
 from rotsym_ext.learn.evidence import find_evidence
 from rotsym_ext.learn.model_file import load_model
 from rotsym_ext.learn.network import Network
