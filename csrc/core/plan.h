@@ -5,13 +5,10 @@
 #include <utility>
 #include <vector>
 
-#include "core/geometry.h"
+#include "core/halo.h"
+#include "core/results.h"
 
 namespace rotsym {
-
-struct Size {
-  int rows, cols;
-};
 
 // Everything about a call but the batch size and the data.
 struct Plan {
@@ -43,11 +40,31 @@ struct Plan {
   // The positions of the last map that compete for the maximum.
   Span scored_rows() const { return {bound, maps.back().rows - bound}; }
   Span scored_cols() const { return {bound, maps.back().cols - bound}; }
+  Box scored() const { return {scored_rows(), scored_cols()}; }
 
-  int64_t results_per_image() const { return int64_t{per_view ? view_count() : 1} * groups * heads; }
+  Results results() const { return {view_count(), groups, heads, per_view}; }
+  int64_t results_per_image() const { return results().per_image(); }
   // The offset in `values` that a score competes for.
   int64_t result(int64_t image, int view, int group, int head) const {
-    return ((per_view ? image * view_count() + view : image) * groups + group) * heads + head;
+    return results().first_result(image, view, group) + head;
+  }
+
+  // From the last map to the output of layer l. For the last layer and the readout, that is the identity.
+  Halo halo(int l) const {
+    const auto capped = [](int64_t value) {
+      return static_cast<int>(std::min<int64_t>(value, 1 << 20));
+    };  // past any canvas
+    Halo halo{1, 0, 0, maps.back()};
+    for (int later = depth() - 1; later > l; --later) {
+      const Layer& layer = layers[later];
+      const int64_t stride = layer.stride;
+      const Box read = layer.input_box({{0, halo.limit.rows}, {0, halo.limit.cols}}).clipped(maps[later]);
+      halo = {capped(halo.stride * stride),
+              capped(halo.before * stride + layer.before()),
+              capped(halo.after * stride + layer.kernel / 2),
+              {read.rows.end, read.cols.end}};
+    }
+    return halo;
   }
 
   // The most of its input map that layer l reads for a block of outputs.
@@ -82,7 +99,7 @@ struct Arguments {
   int64_t batch;
   Tensors inputs;
   void* values;      // (batch, results_per_image): written forward; backward reads their gradient here
-  int64_t* indices;  // (batch, results_per_image, 3): written forward, read backward
+  int64_t* indices;  // (batch, results_per_image, kIndexSize): written forward, read backward
   Tensors grads;     // backward overwrites those that are not null
 };
 

@@ -30,8 +30,8 @@ std::pair<Box, std::vector<Padding>> band(const Plan& plan, Pair rows) {
   Box valid{span(rows), plan.scored_cols()};
   std::vector<Padding> paddings(plan.depth());
   for (int l = plan.depth() - 1; l >= 0; --l) {
-    const Box padded{plan.layers[l].reads(valid.rows), plan.layers[l].reads(valid.cols)};
-    valid = {padded.rows.clipped({0, plan.maps[l].rows}), padded.cols.clipped({0, plan.maps[l].cols})};
+    const Box padded = plan.layers[l].input_box(valid);
+    valid = padded.clipped(plan.maps[l]);
     paddings[l] = {valid.cols.begin - padded.cols.begin, padded.cols.end - valid.cols.end,
                    valid.rows.begin - padded.rows.begin, padded.rows.end - valid.rows.end};
   }
@@ -137,7 +137,7 @@ void bind_cudnn_route(py::module_& module) {
   module.def("key_words", [](const Plan& plan, bool doubles) { return ArgmaxFormat::of(plan, doubles).words; });
   module.def("offer_maxima", [](const Plan& plan, bool doubles, std::pair<int64_t, int64_t> images, Pair views,
                                 Pair groups, Pair rows, uintptr_t scores, uintptr_t argmax, DeviceAndStream where) {
-    update_argmax({Results::of(plan),
+    update_argmax({plan.results(),
                    images.first,
                    images.second - images.first,
                    span(views),

@@ -5,13 +5,6 @@
 
 namespace rotsym::cuda {
 
-// The image gradient as (offset, value) pairs, which the caller sums in a fixed order where atomics would not be
-// deterministic. Both arrays are (jobs, groups, channels, canvas_tile_area); unused entries are not written.
-struct ImageGradTerms {
-  void* values;
-  int64_t* offsets;  // in the images
-};
-
 enum class RotateMode {
   to_nchw,  // `rotated` is (batch, views, channels, rows, cols)
   adjoint,  // the adjoint of to_nchw: adds `rotated` to `images`
@@ -59,7 +52,7 @@ void pad_filters(const Plan& plan, const Tensors& inputs, const Tensors& padded,
 
 void bias_relu(const BiasReluParams& params, bool doubles, const Stream& stream);
 
-// `argmax` is the state of an `AtomicArgmax` (output/argmax.cuh), which starts as zeros.
+// `argmax` is the state of an `AtomicArgmax` (output/atomic_argmax.cuh), which starts as zeros.
 void update_argmax(const ScoreMaps& scores, const ArgmaxFormat& format, void* argmax, bool doubles,
                    const Stream& stream);
 void read_argmax(const ArgmaxFormat& format, void* argmax, int64_t results, void* values, int64_t* indices,

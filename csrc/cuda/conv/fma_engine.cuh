@@ -69,7 +69,8 @@ struct FmaEngine {
   }
 
   // Overwrites the activations in `in` with their gradient, from the gradient in `out`. A thread takes one quad.
-  __device__ static void dgrad(const Tile& in, const Tile& out, const Quad<T>* packed, bool after_relu,
+  // `has_epilogue` is false for the first tile, which no layer produced.
+  __device__ static void dgrad(const Tile& in, const Tile& out, const Quad<T>* packed, bool has_epilogue,
                                Quad<T>* arena) {
     const Layer layer = in.layer;
     const int pixels = in.valid.area();
@@ -103,7 +104,8 @@ struct FmaEngine {
       Quad<T>& target = arena[in.valid_origin + quad * in.plane + row * in.pitch + col];
       const Quad<T> activation = target;
 #pragma unroll
-      for (int c = 0; c < kQuad; ++c) sum.v[c] = after_relu ? relu_backward(activation.v[c], sum.v[c]) : sum.v[c];
+      for (int c = 0; c < kQuad; ++c)
+        sum.v[c] = has_epilogue ? Epilogue::of_producer(in).backward(activation.v[c], sum.v[c]) : sum.v[c];
       target = sum;
     }
   }
@@ -248,7 +250,7 @@ struct FmaEngine {
 #pragma unroll
     for (int r = 0; r < Rows; ++r, target += pitch) {
 #pragma unroll
-      for (int o = 0; o < kQuad; ++o) sums[r].v[o] = relu(sums[r].v[o]);
+      for (int o = 0; o < kQuad; ++o) sums[r].v[o] = Epilogue(in.layer).forward(sums[r].v[o]);
       if (r >= overlap) *target = sums[r];
     }
   }

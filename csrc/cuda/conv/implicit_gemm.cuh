@@ -52,7 +52,7 @@ struct FpropGemm {
   __device__ int source(Pixel pixel, Tap tap) const { return max(pixel + tap, address_of<Shared>(kZeroQuad)); }
   __device__ int target(int index) const { return valid_offset(out, index); }
   __device__ int target_plane() const { return out.plane; }
-  __device__ float epilogue(float sum, float) const { return round_to_tf32(relu(sum)); }
+  __device__ float epilogue(float sum, float) const { return round_to_tf32(Epilogue(in.layer).forward(sum)); }
 };
 
 // Strided dgrad splits into stride x stride dense problems, the phases. Along one axis, a phase is every stride-th
@@ -84,9 +84,9 @@ struct DgradGemm {
   const float2* fragments;
   int row_taps, col_taps, origin, pixels, channels, steps;
   unsigned out_rows, out_cols;
-  bool after_relu;
+  bool has_epilogue;
 
-  __device__ DgradGemm(const Tile& in, const Tile& out, const Quad<float>* weights, int row, int col, bool after_relu)
+  __device__ DgradGemm(const Tile& in, const Tile& out, const Quad<float>* weights, int row, int col, bool has_epilogue)
       : in(in),
         out(out),
         rows(in.layer, in.valid.rows, out.valid.rows, row),
@@ -96,7 +96,7 @@ struct DgradGemm {
         channels(in.layer.inputs),
         out_rows(out.valid.rows.size() * kRow),
         out_cols(out.valid.cols.size()),
-        after_relu(after_relu) {
+        has_epilogue(has_epilogue) {
     const auto [each, extra] = divmod(in.layer.kernel, small_divmod(in.layer.stride));
     const PhaseTaps taps{each, extra};
     row_taps = taps.in(rows.tap), col_taps = taps.in(cols.tap);
@@ -131,7 +131,7 @@ struct DgradGemm {
   }
   __device__ int target_plane() const { return in.plane; }
   __device__ float epilogue(float sum, float activation) const {
-    return after_relu ? round_to_tf32(relu_backward(activation, sum)) : sum;
+    return has_epilogue ? round_to_tf32(Epilogue::of_producer(in).backward(activation, sum)) : sum;
   }
 };
 

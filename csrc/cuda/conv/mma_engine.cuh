@@ -29,14 +29,14 @@ struct MmaEngine {
     add_outer_products<2>(in, out, arena, grads);
   }
 
-  __device__ static void dgrad(const Tile& in, const Tile& out, const Quad<float>* packed, bool after_relu,
+  __device__ static void dgrad(const Tile& in, const Tile& out, const Quad<float>* packed, bool has_epilogue,
                                Quad<float>* arena) {
     RoundRobin round_robin;
 #pragma unroll 1
     for (int row = 0; row < min(in.layer.stride, in.valid.rows.size()); ++row)
 #pragma unroll 1
       for (int col = 0; col < min(in.layer.stride, in.valid.cols.size()); ++col)
-        run_gemm<true>(DgradGemm<Shared>(in, out, packed + in.placement.dgrad_weights, row, col, after_relu), arena,
+        run_gemm<true>(DgradGemm<Shared>(in, out, packed + in.placement.dgrad_weights, row, col, has_epilogue), arena,
                        round_robin);
   }
 
@@ -70,11 +70,11 @@ struct MmaEngine {
     constexpr int kPrefetch = Rows == 1 ? 4 : Cols == 4 ? 1 : 2;
     constexpr int kBatch = kWarpSize / 2;  // k-steps whose A offsets are computed at once, one per lane
     const int octet_count = octets(gemm.channels), steps = gemm.steps;
-    const int pixel_blocks = div_up(gemm.pixels, 16 * Rows), items = pixel_blocks * div_up(octet_count, Cols);
+    const int pixel_blocks = div_up(gemm.pixels, kMmaRows * Rows), items = pixel_blocks * div_up(octet_count, Cols);
 #pragma unroll 1
     for (int item = round_robin.first_item(items); item < items; item += warps()) {
       const auto [channel_block, pixel_block] = divmod(item, small_divmod(pixel_blocks));
-      const int first_pixel = pixel_block * 16 * Rows, first_octet = channel_block * Cols;
+      const int first_pixel = pixel_block * kMmaRows * Rows, first_octet = channel_block * Cols;
 
       float2 weights[kPrefetch][Cols];
       const float2* fragments = gemm.fragments + first_octet * kWarpSize;
@@ -91,7 +91,8 @@ struct MmaEngine {
       typename Gemm::Pixel pixels[Rows];
       float sums[Rows][Cols][4];
 #pragma unroll
-      for (int m = 0; m < Rows; ++m) pixels[m] = gemm.pixel(min(first_pixel + 16 * m + lane() % 16, gemm.pixels - 1));
+      for (int m = 0; m < Rows; ++m)
+        pixels[m] = gemm.pixel(min(first_pixel + kMmaRows * m + lane() % kMmaRows, gemm.pixels - 1));
 #pragma unroll
       for (int n = 0; n < Cols; ++n) {
         const float2 initial = gemm.initial(8 * min(first_octet + n, octet_count - 1) + 2 * (lane() % 4));

@@ -29,7 +29,8 @@ void backward(const Schedule& schedule, const Arguments& arguments, const ImageG
   if (schedule.request.doubles || schedule.storage == Storage::global) {
     launch_general_backward(schedule, config, stream, p);
   } else {
-    launch(schedule.tensor_cores ? backward_kernel<MmaEngine<true>, true> : backward_kernel<FmaEngine<float>, true>,
+    launch(schedule.tensor_cores ? backward_kernel<MmaEngine<true>, ArgmaxGradient, true>
+                                 : backward_kernel<FmaEngine<float>, ArgmaxGradient, true>,
            "the backward pass", config, stream, p);
   }
   if (lowest_layer < schedule.problem.depth || grads.readout) unpack_grads(schedule, grads, workspace, stream);

@@ -118,11 +118,9 @@ struct UnpackParams {
   int groups, workers, partial_size;
 };
 
-constexpr int kLanesPerQuad = 16;  // which split its sum over the workers
-
 template <class T>
 __global__ void __launch_bounds__(kThreads) unpack_grads_kernel(const __grid_constant__ UnpackParams p) {
-  constexpr int kQuadsPerWarp = kWarpSize / kLanesPerQuad;
+  constexpr int kQuadsPerWarp = kWarpSize / kUnpackLanes;
   const LayerEntry& entry = p.layers.entries[blockIdx.x % p.layers.count];
   wait_for_prior_grid();
   if (!entry.weight && !entry.bias) return;
@@ -137,8 +135,8 @@ __global__ void __launch_bounds__(kThreads) unpack_grads_kernel(const __grid_con
                            entry.info.placement.grads + quad;
     const FastDivmod by_split_k = small_divmod(split_k);
     Quad<T> sum = {};
-#pragma unroll 4
-    for (int part = share; part < p.workers * split_k; part += kLanesPerQuad) {
+#pragma unroll kUnpackDepth
+    for (int part = share; part < p.workers * split_k; part += kUnpackLanes) {
       const auto [worker, split] = divmod(part, by_split_k);
       const Quad<T> term = first[int64_t{worker} * p.partial_size + split * size];
       for (int o = 0; o < kQuad; ++o) sum.v[o] += term.v[o];
@@ -199,7 +197,7 @@ void unpack_grads(const Schedule& schedule, const Tensors& grads, const char* wo
   for (int part = 0; part * LayerTable::kCapacity <= schedule.problem.depth; ++part) {
     const UnpackParams p{layer_table(schedule, grads, part), workspace + schedule.workspace.partials, groups,
                          schedule.workers, schedule.partial_size};
-    LaunchConfig config = layer_config(p.layers, groups, kLanesPerQuad, 1);
+    LaunchConfig config = layer_config(p.layers, groups, kUnpackLanes, 1);
     config.pdl = schedule.request.device.pdl;
     launch(schedule.request.doubles ? unpack_grads_kernel<double> : unpack_grads_kernel<float>, "summing the gradients",
            config, stream, p);

@@ -1,11 +1,23 @@
-// How each engine divides a layer's outputs among threads and warps. The cost model uses the same functions.
+// How each phase divides its work among threads and warps, for the kernels and the cost model alike.
 #pragma once
 
-#include "core/plan.h"
 #include "cuda/layout/weights.h"
 #include "cuda/runtime/device.h"
 
 namespace rotsym::cuda {
+
+// The largest block: 128 registers a thread in float32, and twice that in float64.
+template <class T>
+constexpr int kMaxThreads = 512 * sizeof(float) / sizeof(T);
+
+// In the gather, one load of a warp covers kGatherRows x kGatherCols pixels, and kGatherDepth loads are in flight.
+constexpr int kGatherRows = 4, kGatherCols = kWarpSize / kGatherRows, kGatherDepth = 4;
+
+// In the readout, a lane scores this many pixels, which share each load of weights.
+constexpr int kReadoutPixels = 4;
+
+// In the sum of the workers' gradients, kUnpackLanes lanes share a quad, each with kUnpackDepth loads in flight.
+constexpr int kUnpackLanes = 16, kUnpackDepth = 4;
 
 // The FMA engine's thread tile is a strip: one quad of outputs down some rows of one column. Tall strips come first.
 // Short ones cover the rest: they are half as tall, or single rows in a tile so small that latency bounds it.
@@ -27,6 +39,9 @@ struct alignas(16) Strips {
   }
 };
 
+// The M of one MMA, in pixels. Its N and K are an octet.
+constexpr int kMmaRows = 16;
+
 // The MMA engine packs addresses, and pairs of coordinates, into 32 bits.
 constexpr int kMaxMmaArena = 1 << 22, kMaxMmaTileSide = 1 << 14;
 
@@ -34,7 +49,7 @@ constexpr int kMaxMmaArena = 1 << 22, kMaxMmaTileSide = 1 << 14;
 // leaves at most half of the warps idle. The backward kernel lacks the registers for 4 x 4.
 ROTSYM_SHARED inline Size warp_tile(int pixels, int octet_count, int warps, bool backward) {
   const auto busy = [&](int rows, int cols) {
-    return 2 * div_up(pixels, 16 * rows) * div_up(octet_count, cols) >= warps;
+    return 2 * div_up(pixels, kMmaRows * rows) * div_up(octet_count, cols) >= warps;
   };
   if (octet_count == 1) return {busy(4, 1) ? 4 : 1, 1};
   if (!backward && octet_count > 2 && busy(4, 4)) return {4, 4};

@@ -1,30 +1,21 @@
 // What the fused kernels know about a call, and its division into output tiles.
 #pragma once
 
+#include "core/plan.h"
 #include "cuda/layout/tile.h"
 
 namespace rotsym::cuda {
 
-// How a call's results are numbered.
-struct Results {
-  int view_count, groups, heads;
-  bool per_view;
-
-  static Results of(const Plan& plan) { return {plan.view_count(), plan.groups, plan.heads, plan.per_view}; }
-  // The offset in `values` of a group's first head.
-  ROTSYM_SHARED int64_t first_result(int64_t image, int view, int group) const {
-    return ((per_view ? image * view_count + view : image) * groups + group) * heads;
-  }
-};
-
 // The size of one result's state in an `AtomicArgmax`.
 struct ArgmaxFormat {
+  static constexpr int kWideWords = 3;
+
   Size last_map;
-  int words;  // of 64 bits: 1 where the score and its position fit in one, else 3
+  int words;  // of 64 bits: 1 where the score and its position fit in one, else kWideWords
 
   static ArgmaxFormat of(const Plan& plan, bool wide) {
     const Size last = plan.maps.back();
-    return {last, wide || double(plan.view_count()) * last.rows * last.cols >= UINT32_MAX ? 3 : 1};
+    return {last, wide || double(plan.view_count()) * last.rows * last.cols >= UINT32_MAX ? kWideWords : 1};
   }
 };
 
@@ -49,21 +40,5 @@ struct Problem : Results {
             Span{left, left + tile_shape.cols}.clipped(scored.cols)};
   }
 };
-
-ROTSYM_SHARED inline bool within(Span span, int size) { return span.begin >= 0 && span.end <= size; }
-
-// The part of an output tile that needs scoring. A blank tile reads nothing but the fill value, with no image and no
-// zero padding in any layer, so all its scores are equal and only the first can win.
-ROTSYM_SHARED inline Box scored_box(const Problem& problem, const LayerInfo& first, const View& view, unsigned tile) {
-  const Canvas& canvas = problem.canvas;
-  const Box box = problem.output_tile(tile);
-  const Box outputs{first.halo.unclipped(box.rows), first.halo.unclipped(box.cols)};
-  if (canvas.edge || !within(outputs.rows, first.halo.limit.rows) || !within(outputs.cols, first.halo.limit.cols))
-    return box;
-  const Span rows = first.layer.reads(outputs.rows), cols = first.layer.reads(outputs.cols);
-  if (!within(rows, canvas.rows) || !within(cols, canvas.cols)) return box;
-  if (!canvas.misses(view, rows, cols)) return box;
-  return {{box.rows.begin, box.rows.begin + 1}, {box.cols.begin, box.cols.begin + 1}};
-}
 
 }  // namespace rotsym::cuda

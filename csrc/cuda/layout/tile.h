@@ -4,35 +4,16 @@
 // halo.
 #pragma once
 
+#include "core/halo.h"
 #include "cuda/layout/partition.h"
 
 namespace rotsym::cuda {
-
-struct Box {
-  Span rows, cols;
-
-  ROTSYM_SHARED int area() const { return rows.size() * cols.size(); }
-};
 
 // A tile's plane stride: 4 modulo 8 quads, so that two planes read together have no bank conflicts.
 template <class Int>
 ROTSYM_SHARED constexpr Int plane_size(Int area) {
   return (area + 3) / 8 * 8 + 4;
 }
-
-// Maps a box of the last map to the outputs of an earlier layer that it depends on: every later layer's `reads`,
-// composed.
-struct Halo {
-  int stride, before, after;
-  Size limit;  // the end of what the whole last map depends on
-
-  ROTSYM_SHARED Span unclipped(Span last) const {
-    return {last.begin * stride - before, (last.end - 1) * stride + after + 1};
-  }
-  ROTSYM_SHARED Box of(const Box& last) const {
-    return {unclipped(last.rows).clipped({0, limit.rows}), unclipped(last.cols).clipped({0, limit.cols})};
-  }
-};
 
 // Where one layer's data lie, and how its work is split.
 struct Placement {

@@ -1,6 +1,7 @@
 // The layouts of packed weights and of their gradients. fused/pack_weights.cu writes them.
 #pragma once
 
+#include "core/layer.h"
 #include "cuda/layout/quad.h"
 
 namespace rotsym::cuda {

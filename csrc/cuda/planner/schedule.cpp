@@ -20,20 +20,9 @@ int checked_int(double quad_count) {
 }
 
 std::vector<LayerInfo> make_layer_infos(const Plan& plan) {
-  constexpr int64_t kBeyondAnyCanvas = 1 << 20;
-  const auto capped = [](int64_t value) { return int(std::min<int64_t>(value, +kBeyondAnyCanvas)); };
-  std::vector<LayerInfo> layers(plan.depth() + 1);
-  Halo halo{1, 0, 0, plan.maps.back()};
-  for (int l = plan.depth(); l >= 0; --l) {
-    const Layer layer = l < plan.depth() ? plan.layers[l] : plan.readout();
-    layers[l] = {layer, plan.maps[l], halo, {}};
-    const int64_t stride = layer.stride;
-    halo = {capped(halo.stride * stride),
-            capped(halo.before * stride + layer.before()),
-            capped(halo.after * stride + layer.kernel / 2),
-            {std::min(layer.reads({0, halo.limit.rows}).end, plan.maps[l].rows),
-             std::min(layer.reads({0, halo.limit.cols}).end, plan.maps[l].cols)}};
-  }
+  std::vector<LayerInfo> layers;
+  for (int l = 0; l <= plan.depth(); ++l)
+    layers.push_back({l < plan.depth() ? plan.layers[l] : plan.readout(), plan.maps[l], plan.halo(l), {}});
   return layers;
 }
 
@@ -77,7 +66,7 @@ class Planner {
     trial_ = {};
     trial_.request = request;
     trial_.layers = layers_;
-    trial_.problem = {Results::of(plan), plan.canvas, plan.depth(), {plan.scored_rows(), plan.scored_cols()}};
+    trial_.problem = {plan.results(), plan.canvas, plan.depth(), plan.scored()};
   }
 
   std::optional<Schedule> best() {
@@ -109,7 +98,7 @@ class Planner {
 
  private:
   int max_threads() const { return request_.overrides.threads ? request_.overrides.threads : thread_slots(); }
-  int thread_slots() const { return request_.doubles ? kMaxThreads / 2 : kMaxThreads; }
+  int thread_slots() const { return request_.doubles ? kMaxThreads<double> : kMaxThreads<float>; }
   int quads_for(double bytes) const { return checked_int(std::ceil(bytes / trial_.quad_bytes())); }
   double shared_quads() const { return request_.device.shared_bytes / trial_.quad_bytes(); }
 
@@ -313,10 +302,12 @@ Schedule schedule_backward(const Plan& plan, const Request& request) {
 
 double count_multiplications(const Schedule& schedule) {
   const Problem& problem = schedule.problem;
+  const LayerInfo& first = schedule.layers[0];
   double products = 0;
   for (int view = 0; view < problem.view_count; ++view)
     for (int64_t tile = 0; tile < problem.tile_count(); ++tile) {
-      const Box box = scored_box(problem, schedule.layers[0], schedule.views[view], tile);
+      const Box box =
+          argmax_candidates(problem.canvas, schedule.views[view], first.layer, first.halo, problem.output_tile(tile));
       for (const LayerInfo& info : schedule.layers) products += double(info.layer.weights()) * info.halo.of(box).area();
     }
   return products * double(schedule.request.batch) * problem.groups;

@@ -4,18 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "cuda/layout/problem.h"
+#include "cuda/layout/backward_params.h"
 
 namespace rotsym::cuda {
-
-constexpr int kMaxThreads = 512;  // with 128 registers each; half as many in float64
-
-// Where the backward pass keeps a job's tiles, one for each layer.
-enum class Storage {
-  shared,   // all of them in shared memory
-  swapped,  // two at a time in shared memory, as in the forward pass; the rest wait in global memory
-  global,
-};
 
 // Choices that tests and benchmarks force on the planner.
 struct Overrides {

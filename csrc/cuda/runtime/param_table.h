@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/geometry.h"
+#include "core/sampler.h"
 
 namespace rotsym::cuda {
 

@@ -1,24 +1,12 @@
 // The part that the forward and backward kernels share: set up a block's arena, and run the layers through it.
 #pragma once
 
+#include "cuda/layout/arena.cuh"
 #include "cuda/layout/problem.h"
 #include "cuda/runtime/warps.cuh"
 #include "cuda/sampling/gather.cuh"
 
 namespace rotsym::cuda {
-
-template <class T>
-__device__ __forceinline__ Job& job_in(Quad<T>* arena) {
-  return *reinterpret_cast<Job*>(arena + kJobQuad);
-}
-template <class T>
-__device__ __forceinline__ ImageSource& source_in(Quad<T>* arena) {
-  return *reinterpret_cast<ImageSource*>(arena + kSourceQuad);
-}
-template <class T>
-__device__ __forceinline__ Tile* tiles_in(Quad<T>* arena) {
-  return reinterpret_cast<Tile*>(arena + kTileTable);
-}
 
 template <class T>
 __device__ __forceinline__ const Quad<T>* group_weights(const Problem& problem, int group) {
@@ -32,8 +20,8 @@ __device__ void init_arena(const Problem& problem, const Job& job, Quad<T>* aren
   for (int l = lane(); l <= problem.depth; l += kWarpSize) {
     const LayerInfo info = problem.layers[l];
     const Box outputs = info.halo.of(job.box);
-    const Box padded{info.layer.reads(outputs.rows), info.layer.reads(outputs.cols)};
-    const Box valid{padded.rows.clipped({0, info.input_size.rows}), padded.cols.clipped({0, info.input_size.cols})};
+    const Box padded = info.layer.input_box(outputs);
+    const Box valid = padded.clipped(info.input_size);
     const int pitch = padded.cols.size();
     const int margin = (valid.rows.begin - padded.rows.begin) * pitch + valid.cols.begin - padded.cols.begin;
     Tile tile{info.layer,
@@ -48,12 +36,10 @@ __device__ void init_arena(const Problem& problem, const Job& job, Quad<T>* aren
     tile.gathered = l == 0;
     tiles_in(arena)[l] = tile;
     if (l > 0) continue;
-    const auto moved = [&](const Affine& map) {
-      return Affine{map.fixed(valid.rows.begin, valid.cols.begin), map.per_row, map.per_col};
-    };
     const T* image =
         static_cast<const T*>(problem.images) + job.image * problem.canvas.channels * problem.canvas.plane();
-    source_in(arena) = {{moved(view.row), moved(view.col)}, image};
+    source_in(arena) = {
+        {view.row.from(valid.rows.begin, valid.cols.begin), view.col.from(valid.rows.begin, valid.cols.begin)}, image};
     job_in(arena) = job;
     arena[kZeroQuad] = {};
     arena[kOneQuad] = {{1, 0, 0, 0}};

@@ -51,8 +51,8 @@ struct AtomicArgmax {
       atomicMax(words + result, candidate.key << 32 | ~unsigned(candidate.position));
       return;
     }
-    Word* lock = words + 3 * result + 2;
-    volatile Word* slot = words + 3 * result;
+    Word* lock = words + ArgmaxFormat::kWideWords * result + 2;
+    volatile Word* slot = words + ArgmaxFormat::kWideWords * result;
     // The position is written before the key and read after it, so even a torn read only rejects losers.
     const auto wins = [&] {
       const Word held = slot[0];
@@ -73,7 +73,6 @@ struct AtomicArgmax {
     }
   }
 
-  // `index` gets the view, the row and the column.
   template <class T>
   __device__ void read(int64_t result, T& value, int64_t* index) const {
     const Word* slot = words + format.words * result;
@@ -81,9 +80,9 @@ struct AtomicArgmax {
         format.words == 1 ? Candidate{slot[0] >> 32, ~unsigned(slot[0])} : Candidate{slot[0], slot[1]};
     const Word line = winner.position / format.last_map.cols;
     from_key(winner.key, value);
-    index[0] = line / format.last_map.rows;
-    index[1] = line % format.last_map.rows;
-    index[2] = winner.position % format.last_map.cols;
+    index[kIndexView] = line / format.last_map.rows;
+    index[kIndexRow] = line % format.last_map.rows;
+    index[kIndexCol] = winner.position % format.last_map.cols;
   }
 };
 

@@ -1,6 +1,6 @@
 // Reduces stored score maps (from cuDNN) into the argmax, and decodes the argmax into `values` and `indices`.
 #include "cuda/kernels.h"
-#include "cuda/output/argmax.cuh"
+#include "cuda/output/atomic_argmax.cuh"
 #include "cuda/runtime/warps.cuh"
 
 namespace rotsym::cuda {
@@ -56,14 +56,14 @@ struct ReadParams {
   AtomicArgmax argmax;
   int64_t results;
   void* values;      // (results)
-  int64_t* indices;  // (results, 3)
+  int64_t* indices;  // (results, kIndexSize)
 };
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) read_argmax_kernel(const ReadParams p) {
   wait_for_prior_grid();
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < p.results; i += int64_t{gridDim.x} * kThreads)
-    p.argmax.read(i, static_cast<T*>(p.values)[i], p.indices + 3 * i);
+    p.argmax.read(i, static_cast<T*>(p.values)[i], p.indices + kIndexSize * i);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // The epilogue of a cuDNN convolution, as one pass over its output. cuDNN's own fused ReLU may drop a NaN.
+#include "cuda/conv/epilogue.cuh"
 #include "cuda/kernels.h"
-#include "cuda/runtime/platform.cuh"
 
 namespace rotsym::cuda {
 namespace {
@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kThreads) bias_relu_kernel(const BiasReluParam
     Quad<T> quad = maps[i];
     const Quad<T> bias = static_cast<const Quad<T>*>(p.bias)[i % width];
 #pragma unroll
-    for (int c = 0; c < kQuad; ++c) quad.v[c] = relu(quad.v[c] + bias.v[c]);
+    for (int c = 0; c < kQuad; ++c) quad.v[c] = Epilogue(Layer{}).forward(quad.v[c] + bias.v[c]);
     maps[i] = quad;
   }
 }

@@ -1,0 +1,34 @@
+// The adjoint of the gather: adds the first tile's gradient to the image pixels that it was sampled from.
+#pragma once
+
+#include "cuda/conv/tile_index.cuh"
+#include "cuda/layout/arena.cuh"
+#include "cuda/layout/backward_params.h"
+
+namespace rotsym::cuda {
+
+template <class T>
+__device__ void scatter(const BackwardParams& p, const Job& job, const Tile& tile, Quad<T>* arena) {
+  const Canvas& canvas = p.problem.canvas;
+  const View view = source_in(arena).view;
+  for (int pixel = threadIdx.x; pixel < tile.valid.area(); pixel += blockDim.x) {
+    const auto [row, col] = divmod(pixel, tile.valid_cols);
+    const int source = canvas.source(view, row, col);
+    if (source < 0) continue;
+    for (int channel = 0; channel < canvas.channels; ++channel) {
+      const T value = arena[valid_offset(tile, pixel) + channel / kQuad * tile.plane].v[channel % kQuad];
+      const int64_t offset = (job.image * canvas.channels + channel) * canvas.plane() + source;
+      if (value == 0) continue;
+      if (p.terms.values) {
+        const int64_t term =
+            ((job.number * p.problem.groups + job.group) * canvas.channels + channel) * p.canvas_tile_area + pixel;
+        static_cast<T*>(p.terms.values)[term] = value;
+        p.terms.offsets[term] = offset;
+      } else {
+        atomicAdd(static_cast<T*>(p.image_grad) + offset, value);
+      }
+    }
+  }
+}
+
+}  // namespace rotsym::cuda
