@@ -10,7 +10,7 @@ from .ops import build_info, locate, rotate, rotate_conv_max, score_maps
 
 if TYPE_CHECKING:
     from . import data, learn, nn, scattering, studies
-    from .learn.estimator import RotationInvariantClassifier
+    from .learn.cnn.estimator import RotationInvariantClassifier
 
 __all__ = [
     "RotationInvariantClassifier",
@@ -29,7 +29,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "RotationInvariantClassifier":
-        from .learn.estimator import RotationInvariantClassifier
+        from .learn.cnn.estimator import RotationInvariantClassifier
 
         return RotationInvariantClassifier
     return submodules(__name__)(name)

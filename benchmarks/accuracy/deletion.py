@@ -17,9 +17,9 @@ import typer
 from scipy import ndimage
 
 from rotsym_ext.data.listing import find_images
-from rotsym_ext.learn.evidence import find_evidence
+from rotsym_ext.learn.cnn.evidence import find_evidence
+from rotsym_ext.learn.cnn.network import Network
 from rotsym_ext.learn.model_file import load_model
-from rotsym_ext.learn.network import Network
 
 REMOVALS = ("median ground", "blur", "inpainting", "another image's ground")
 RANDOM_PLACES = 4

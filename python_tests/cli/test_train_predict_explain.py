@@ -195,7 +195,7 @@ def test_explain_draws_each_file_and_points_into_it(model, folder, tmp_path, cap
         assert 20 <= float(row["x"]) <= 44 and 6 <= float(row["y"]) <= 30
         with Image.open(row["picture"]) as picture:
             red, _, blue = np.asarray(picture.convert("RGB"), dtype=int).T
-        assert (abs(red - blue) > 40).sum() > 2000
+        assert (red - blue > 40).sum() > 2000
 
 
 def test_faults_are_reported_before_training_and_spoil_no_model(model, folder, tmp_path, monkeypatch, capsys):

@@ -14,8 +14,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from rotsym_ext import RotationInvariantClassifier, score_maps
 from rotsym_ext.data.warp import turn
-from rotsym_ext.learn.muon import orthogonalise
-from rotsym_ext.learn.network import Architecture, Network
+from rotsym_ext.learn.cnn.muon import orthogonalise
+from rotsym_ext.learn.cnn.network import Architecture, Network
 
 SHAPES = {"ell": ["#...", "#...", "#...", "###."], "tee": ["###.", ".#..", ".#..", ".#.."]}
 
@@ -65,6 +65,13 @@ def test_evidence_lies_on_the_mark_and_turns_with_the_image(trained):
     (turned,) = trained.explain(np.rot90(images[:1], 1, (1, 2)))
     assert (turned.x, turned.y) == (found[0].y, 15 - found[0].x)
     np.testing.assert_allclose(turned.heat, np.rot90(found[0].heat), atol=0.03 * found[0].heat.max())
+
+
+def test_evidence_is_the_same_on_every_device(trained, device):
+    images = marks(2, 2)[0]
+    moved = pickle.loads(pickle.dumps(trained)).set_params(device=device)
+    for found, expected in zip(moved.explain(images), trained.explain(images), strict=True):
+        np.testing.assert_allclose(found.heat, expected.heat, atol=0.05 * expected.heat.max())
 
 
 def test_evidence_is_given_in_the_pixels_of_a_larger_rectangle():

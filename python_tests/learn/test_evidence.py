@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
 from rotsym_ext import RotationInvariantClassifier
-from rotsym_ext.learn.evidence import find_evidence
+from rotsym_ext.learn.cnn.evidence import find_evidence
 
 SIDE = 24
 # The radius and contrast of each class's disc. A blank is most like a small or a faint one.

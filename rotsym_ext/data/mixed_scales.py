@@ -7,7 +7,8 @@ import numpy as np
 
 from .value_range import Encoding, Extremes, ValueRange
 
-# A set is on two scales if its peaks fall into two clusters with this gap between them, and medians this far apart.
+# A set is on two scales if its peaks fall into two clusters with this gap, which their backgrounds show too, and with
+# medians this far apart.
 _GAP, _APART = 3.0, 8.0
 # The dim cluster may be dark frames, if its contrast is this much fainter still and its peaks are not this far down.
 _FLATTER, _DARKEST = 5.0, 100.0
@@ -45,7 +46,7 @@ def check_one_scale(images: np.ndarray, extremes: Extremes, encoding: Encoding, 
         parts = rows[:cut], rows[cut:]
         dim, bright = (np.median([_magnitudes(images, extremes, row) for row in _sample(part)], 0) for part in parts)
         peak, contrast, background = bright / dim
-        if peak >= _APART and background >= math.sqrt(peak) and (contrast < _FLATTER * peak or peak > _DARKEST):
+        if peak >= _APART and background >= _GAP and (contrast < _FLATTER * peak or peak > _DARKEST):
             odd, usual = sorted(parts, key=len)
             raise _mixture(extremes, names, odd, encoding, usual, encoding)
 

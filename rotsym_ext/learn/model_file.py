@@ -16,7 +16,7 @@ from ..data.preprocessing import Preprocessing
 from ..data.value_range import ValueRange
 from ..files import StrPath
 from ..outputs import MODEL, MODEL_KEY, check_model_path, write_output
-from .fitted import FittedNetwork
+from .cnn.inference import FittedNetwork
 from .image_model import ImageModel
 from .migration import migrate
 from .prediction import FittedClassifier, check_stored_shape
@@ -25,7 +25,10 @@ from .training import resolve_device
 FORMAT_VERSION = 2
 # Each kind's module and class. The class has the name as its `KIND`, `export() -> (tensors, JSON metadata)`, and the
 # class method `restore(tensors, metadata, classes)`.
-KINDS = {"cnn": ("estimator", "RotationInvariantClassifier"), "scattering": ("scattering_svm", "ScatteringClassifier")}
+KINDS = {
+    "cnn": ("cnn.estimator", "RotationInvariantClassifier"),
+    "scattering": ("scattering_svm", "ScatteringClassifier"),
+}
 
 
 def estimator_class(kind: str) -> Any:

@@ -12,7 +12,7 @@ from matplotlib.patheffects import withStroke
 from ..data.images import read_image
 from ..data.resize import fit_square
 from ..files import StrPath
-from ..learn.evidence import Evidence
+from ..learn.cnn.evidence import Evidence
 from ..learn.image_model import ImageModel
 from ..outputs import check_figure_path
 from .figures import render, save_figure

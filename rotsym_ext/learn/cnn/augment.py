@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..data.warp import rotations, warp
+from ...data.warp import rotations, warp
 
 MAX_STRETCH = 0.18
 # Small, because a centred cell, galaxy or digit tells much by where its parts lie.

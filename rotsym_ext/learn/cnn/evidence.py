@@ -8,7 +8,7 @@ import torch
 from scipy.ndimage import gaussian_filter, map_coordinates
 from torch import Tensor
 
-from ..data.resize import source_position, square_position
+from ...data.resize import source_position, square_position
 from .network import Network
 from .orientation import find_orientation
 

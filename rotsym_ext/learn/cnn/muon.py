@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from .training import Recipe
-from .training.optimisers import Adam
+from ..training import Recipe
+from ..training.optimisers import Adam
 
 MOMENTUM = 0.9
 RATE_FACTOR = 12.0  # Muon's learning rate over Adam's

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..evaluation.calibration import fit_temperature
+from ..evaluation.holdout import hold_out
+from ..training import Recipe, predict, train
 from .augment import distort, fade_patch
-from .evaluation.calibration import fit_temperature
-from .evaluation.holdout import hold_out
 from .muon import Muon
 from .network import Network
 from .orientation import learn_templates
-from .training import Recipe, predict, train
 
 _BATCH_SIZE = 32
 _LEARNING_RATE = 5e-3
@@ -56,7 +56,7 @@ def fit_network(
     priors = np.log((1 - _LABEL_SMOOTHING) * priors + _LABEL_SMOOTHING / len(priors))
     for expert in network.experts:
         expert.head.bias.data.copy_(torch.from_numpy(priors - priors.max()))
-    pupil, images = _Pupil(network).to(device), images.to(device)
+    experts, images = _SeparateExperts(network).to(device), images.to(device)
 
     def augment(rows: Tensor, generator: torch.Generator) -> Tensor:
         batch = distort(network.standardise(images.index_select(0, rows)), generator, network.flip)
@@ -66,11 +66,11 @@ def fit_network(
     def learn(rows: np.ndarray, share: float, rate: float, label: str) -> None:
         passes = max(round(epochs * share * count / len(rows)), 1)
         train(
-            pupil,
+            experts,
             torch.from_numpy(rows),
             torch.from_numpy(targets[rows]),
             _loss,
-            _Triangle(passes, _BATCH_SIZE, rate, weight_decay=0.02, warmup=_WARMUP),
+            _TriangularSchedule(passes, _BATCH_SIZE, rate, weight_decay=0.02, warmup=_WARMUP),
             sample_weights=torch.from_numpy(weights[rows]),
             augment=augment,
             optimiser=partial(Muon, matrices=network.matrices()),
@@ -92,14 +92,14 @@ def fit_network(
     learn_templates(network, images[template_rows].cpu(), torch.from_numpy(targets[template_rows]))
 
 
-class _Triangle(Recipe):
+class _TriangularSchedule(Recipe):
     """The rate climbs, and then falls to zero, in straight lines."""
 
     def rate(self, progress: float) -> float:
         return self.learning_rate * min(progress / self.warmup, (1 - progress) / (1 - self.warmup))
 
 
-class _Pupil(nn.Module):
+class _SeparateExperts(nn.Module):
     """The network in training: each expert gets a batch of its own, and gives logits (N, classes) of its own."""
 
     def __init__(self, network: Network) -> None:

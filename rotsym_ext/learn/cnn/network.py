@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import ops
-from ..data.warp import turn
+from ... import ops
+from ...data.warp import turn
 
 MIN_SIDE = 12
 VIEWS = 4  # the op's quarter turns

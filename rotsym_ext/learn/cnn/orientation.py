@@ -60,7 +60,7 @@ def find_orientation(network: Network, image: Tensor, label: int) -> Orientation
     curve = _curve(matches).amax(0)
     best, angle = curve.max(0)
     for period in (360, 180):
-        distance = ((torch.arange(360) - angle + period // 2) % period - period // 2).abs()
+        distance = ((torch.arange(360, device=curve.device) - angle + period // 2) % period - period // 2).abs()
         if best >= _LEAST_MATCH and best - curve[distance > period / 6].max() >= _LEAST_LEAD:
             return Orientation(float(angle % period), period)
     return None
@@ -94,9 +94,9 @@ def _matches(spectra: Tensor, template: Tensor) -> Tensor:
 
 def _curve(harmonics: Tensor) -> Tensor:
     """(..., HARMONICS) to the values (..., 360) at whole degrees."""
-    return (harmonics @ _waves(torch.arange(360)).T).real
+    return (harmonics @ _waves(torch.arange(360, device=harmonics.device)).T).real
 
 
 def _waves(degrees: Tensor) -> Tensor:
     """(..., HARMONICS): what a turn through `degrees` multiplies each harmonic by."""
-    return torch.exp(1j * degrees[..., None].float().deg2rad() * torch.arange(1, HARMONICS + 1))
+    return torch.exp(1j * degrees[..., None].float().deg2rad() * torch.arange(1, HARMONICS + 1, device=degrees.device))

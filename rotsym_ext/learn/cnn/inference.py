@@ -11,11 +11,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..data.resize import fit_square
-from .familiarity import texture
+from ...data.resize import fit_square
+from ..familiarity import texture
+from ..prediction import FittedClassifier, Scores, check_stored_shape
+from ..training import resolve_device
 from .network import Architecture, Network
-from .prediction import FittedClassifier, Scores, check_stored_shape
-from .training import resolve_device
 
 if TYPE_CHECKING:
     from .evidence import Evidence

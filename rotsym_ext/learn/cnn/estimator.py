@@ -11,14 +11,14 @@ from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.class_weight import compute_sample_weight
 from torch import Tensor
 
-from ..data.value_range import Encoding
-from .evaluation.holdout import inseparable
-from .familiarity import Familiarity
-from .fitted import FittedNetwork, as_squares, score_squares
-from .fitting import default_epochs, fit_network
+from ...data.value_range import Encoding
+from ..evaluation.holdout import inseparable
+from ..familiarity import Familiarity
+from ..training import resolve_device
+from ..validation import ImageEstimator, TrainingSet, fitted_images, reference_sample, training_set
+from .fit import default_epochs, fit_network
+from .inference import FittedNetwork, as_squares, score_squares
 from .network import MIN_SIDE, Architecture, Network
-from .training import resolve_device
-from .validation import ImageEstimator, TrainingSet, fitted_images, reference_sample, training_set
 
 
 class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator):

@@ -1,0 +1,1 @@
+"""The convolutional classifier: its estimator, network, training recipe and explanations."""
