@@ -1,6 +1,7 @@
 """Each part of the package imports only from those before it, and only one module names torch's private parts."""
 
 import ast
+import re
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def test_imports_follow_the_order(module):
 def test_private_torch_names_have_one_home():
     def is_private(name):
         first, *rest = name.split(".")
-        return first == "torch" and any(part.startswith("_") and not part.endswith("__") for part in rest)
+        return first == "torch" and "(" not in name and any(re.fullmatch(r"_(?!_).*", part) for part in rest)
 
     found = {
         (str(module), name)
