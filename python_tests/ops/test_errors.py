@@ -1,5 +1,6 @@
 """Bad input gets an error that names the cause, on every path."""
 
+import numpy as np
 import pytest
 import torch
 from op_cases import Case
@@ -42,6 +43,7 @@ BAD = [
     ({"angles": True}, "whole number, got True"),
     ({"angles": [0, float("nan")]}, "angles must be finite, got nan"),
     ({"angles": [float("inf")], "expand": False}, "angles must be finite, got inf"),
+    ({"images": torch.zeros(1, 3, 8, 32768), "fill": "edge"}, "8×32768 image turns on a canvas of 32770×32770"),
     ({"fill": "mirror"}, "a number or \"edge\", got 'mirror'"),
     ({"bound": -1}, "bound must be at least 0"),
     ({"bound": 1.5}, "bound must be a whole number"),
@@ -70,6 +72,39 @@ def test_bad_arguments(function, change, message):
 def test_bad_images_to_rotate(images, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rs.rotate(images)
+
+
+COLUMN = [[10.0], [20.0]]
+NOT_FLAT = [COLUMN, [(10,), (20,)], torch.tensor(COLUMN), np.array(COLUMN), torch.tensor([[10, 20]]), torch.tensor(10)]
+
+
+@pytest.mark.parametrize("angles", [*NOT_FLAT, list(torch.tensor(COLUMN)), list(np.array(COLUMN))], ids=str)
+def test_angles_for_each_image_are_refused(angles):
+    for call in (
+        lambda: rs.rotate(IMAGES, angles),
+        lambda: reference.rotate(IMAGES, angles),
+        lambda: rs.rotate_conv_max(**GOOD, angles=angles),
+        lambda: rs.score_maps(**GOOD, angles=angles),
+        lambda: rs.locate(torch.zeros(1, 3, dtype=torch.int64), (8, 8), [3], angles=angles),
+        lambda: rs.nn.RotateConvMax(1, 2, 3, angles=angles),
+        lambda: rs.nn.MultiAngleCNN(2, 3, 0, angles),
+    ):
+        with pytest.raises(ValueError, match="flat sequence of degrees, each of which is applied to every image"):
+            call()
+
+
+@pytest.mark.parametrize("angles", [torch.tensor([10, 20]), np.array([10.0, 20.0]), list(torch.tensor([10, 20]))])
+def test_flat_arrays_of_angles_are_taken(angles):
+    assert torch.equal(rs.rotate(IMAGES, angles), rs.rotate(IMAGES, [10, 20]))
+
+
+@pytest.mark.parametrize("size", [(8, 32768), (4097, 32), (255, 32768)])
+def test_the_whole_canvas_of_a_long_thin_image_is_refused(size):
+    images = torch.zeros(1).expand(1, 3, *size)
+    for call in (rs.rotate, reference.rotate, lambda x, **views: rs.score_maps(x, WEIGHTS, BIASES, READOUT, **views)):
+        with pytest.raises(ValueError, match="one side may be at most 128 times the other"):
+            call(images)
+    assert rs.rotate(images[:, :1], [180], expand=False).shape == (1, 1, 1, *size)
 
 
 @pytest.mark.parametrize("expand", [False, True])

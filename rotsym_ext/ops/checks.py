@@ -14,6 +14,8 @@ from .options import MAX_ANGLES, MAX_STRIDE, Options, Views, whole
 MAX_LAYERS = 4096
 MAX_KERNEL = 255
 MAX_CHANNELS = 65536
+MAX_THIN_SIDE = 4096  # of an image of any aspect ratio, where its whole canvas is computed
+MAX_ASPECT = 128  # of a longer one
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 Shape = Sequence[int]
@@ -66,6 +68,20 @@ def check_images(shape: Shape, views: Views | Options) -> None:
     if any(isinstance(side, int) and side > MAX_SIDE for side in shape[2:]):
         raise ValueError(f"images may be at most {MAX_SIDE} pixels on a side, got {shape[2]}×{shape[3]}")
     whole("the number of angles", len(views.angles), 1, MAX_ANGLES)
+
+
+def check_whole_canvas(height: int, width: int, views: Views | Options) -> None:
+    """For work on every pixel of the canvas, which a thin image would make vastly more than itself."""
+    if not (isinstance(height, int) and isinstance(width, int)):
+        return
+    longer, shorter = max(height, width), min(height, width)
+    rows, cols = canvas_size(height, width, views)
+    if longer > max(MAX_THIN_SIDE, MAX_ASPECT * shorter) and rows == cols:
+        raise ValueError(
+            f"a {height}×{width} image turns on a canvas of {rows}×{cols}, {rows * cols // (height * width)} times its "
+            f"own pixels; past {MAX_THIN_SIDE} pixels, one side may be at most {MAX_ASPECT} times the other. Cut it "
+            "into shorter pieces, or use angles 0 and 180 with expand=False"
+        )
 
 
 def check_shapes(shapes: Sequence[Shape], options: Options) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 MAX_ANGLES = 4096
 MAX_STRIDE = 1024
+_FLAT_ANGLES = "angles must be a count or a flat sequence of degrees, each of which is applied to every image"
 
 Angles = int | Iterable[float]
 Fill = float | str  # a number, or "edge"
@@ -57,9 +58,14 @@ def _degrees(angles: Angles) -> tuple[float, ...]:
         return tuple([360 * a / count for a in range(count)])
     if isinstance(angles, (str, bytes)) or not isinstance(angles, Iterable):
         raise TypeError(f"angles must be a count or a sequence of degrees, got {angles!r}")
+    if getattr(angles, "ndim", 1) != 1:
+        raise ValueError(f"{_FLAT_ANGLES}; got an array of shape {tuple(getattr(angles, 'shape', ()))}")
     listed = list(itertools.islice(angles, MAX_ANGLES + 1))
     if len(listed) > MAX_ANGLES:
         raise ValueError(f"the number of angles must be at most {MAX_ANGLES}, got more")
+    for angle in listed:
+        if isinstance(angle, (list, tuple)) or getattr(angle, "ndim", 0):
+            raise ValueError(f"{_FLAT_ANGLES}; got {angle!r} as one of them")
     return tuple([float(angle) for angle in listed])
 
 

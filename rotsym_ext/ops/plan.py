@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .checks import check_bound, check_images, check_shapes, check_tensors, split_inputs
+from .checks import check_bound, check_images, check_shapes, check_tensors, check_whole_canvas, split_inputs
 from .geometry import canvas_size, view_maps
 from .options import Options, Views, view_count
 
@@ -26,6 +26,8 @@ def _plan(shapes: tuple[torch.Size, ...], options: Options) -> _native.Plan:
     images, weights, _, readout = split_inputs(shapes)
     canvas, views = native_views(images, options)
     check_bound(images[2], images[3], options)
+    if options.fill is None:  # otherwise the kernels skip the blank canvas
+        check_whole_canvas(images[2], images[3], options)
     groups = options.groups
     layers = [
         _native.Layer(inputs, outputs // groups, size, stride)
@@ -44,6 +46,7 @@ def turned_shape(shape: Sequence[int], views: Views) -> tuple[int, ...]:
     """What `rotate` makes of images of this shape, or an error that says why it cannot."""
     check_images(shape, views)
     batch, channels, height, width = shape
+    check_whole_canvas(height, width, views)
     return batch, view_count(views), channels, *canvas_size(height, width, views)
 
 

@@ -7,7 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import check_bound, check_images, check_shapes, check_tensors, join_inputs, split_inputs
+from .checks import (
+    check_bound,
+    check_images,
+    check_shapes,
+    check_tensors,
+    check_whole_canvas,
+    join_inputs,
+    split_inputs,
+)
 from .geometry import source_table
 from .options import Angles, Fill, Options, Views, parse_options, parse_views
 
@@ -22,7 +30,9 @@ class Maxima(NamedTuple):
 def turn(images: Tensor, views: Views | Options) -> Tensor:
     """(N, V, C, rows, cols)"""
     check_images(images.shape, views)
-    table = source_table(int(images.shape[2]), int(images.shape[3]), views, images.device)
+    height, width = int(images.shape[2]), int(images.shape[3])
+    check_whole_canvas(height, width, views)
+    table = source_table(height, width, views, images.device)
     pixels = F.pad(images.flatten(2), (0, 1), value=views.fill)
     return pixels.index_select(2, table.flatten()).unflatten(2, table.shape).transpose(1, 2)
 
