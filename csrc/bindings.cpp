@@ -18,32 +18,60 @@ namespace {
 
 using Addresses = std::vector<uintptr_t>;
 
+unsigned long main_thread;  // Python's, the only one on which it handles signals
+
+// Runs Python's signal handlers. What one raises stays with the thread until the kernels have unwound.
+bool signal_raised() {
+  const py::gil_scoped_acquire gil;
+  return PyErr_CheckSignals() != 0;
+}
+
 // Runs one dtype's kernels on torch's threads.
-struct CpuRunner {
-  Threads threads;
-  const Kernels& kernels;
-
+class CpuRunner {
+ public:
   CpuRunner(uintptr_t parallel_for, int count, bool doubles)
-      : threads{reinterpret_cast<Threads::ParallelFor>(parallel_for), count}, kernels(cpu_kernels(doubles)) {}
-
-  static void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+      : threads_{reinterpret_cast<Threads::ParallelFor>(parallel_for), count}, kernels_(cpu_kernels(doubles)) {}
 
   int64_t forward(const Plan& plan, int64_t batch, const Addresses& inputs, uintptr_t values, uintptr_t indices) const {
-    return kernels.forward(plan, {batch, Tensors(inputs), pointer(values), static_cast<int64_t*>(pointer(indices)), {}},
-                           threads);
+    const Arguments arguments{batch, Tensors(inputs), pointer(values), static_cast<int64_t*>(pointer(indices)), {}};
+    int64_t multiplications = 0;
+    run([&](const Threads& threads) { multiplications = kernels_.forward(plan, arguments, threads); });
+    return multiplications;
   }
   void backward(const Plan& plan, int64_t batch, const Addresses& inputs, uintptr_t grad, uintptr_t indices,
                 const Addresses& grads) const {
-    kernels.backward(plan,
-                     {batch, Tensors(inputs), pointer(grad), static_cast<int64_t*>(pointer(indices)), Tensors(grads)},
-                     threads);
+    const Arguments arguments{batch, Tensors(inputs), pointer(grad), static_cast<int64_t*>(pointer(indices)),
+                              Tensors(grads)};
+    run([&](const Threads& threads) { kernels_.backward(plan, arguments, threads); });
   }
   void rotate(Canvas canvas, std::vector<View> views, int64_t batch, uintptr_t images, uintptr_t turned) const {
-    kernels.rotate({canvas, std::move(views), batch, pointer(images), pointer(turned)}, threads);
+    const Rotation job{canvas, std::move(views), batch, pointer(images), pointer(turned)};
+    run([&](const Threads& threads) { kernels_.rotate(job, threads); });
   }
   void rotate_backward(Canvas canvas, std::vector<View> views, int64_t batch, uintptr_t grad, uintptr_t images) const {
-    kernels.rotate_backward({canvas, std::move(views), batch, pointer(images), pointer(grad)}, threads);
+    const Rotation job{canvas, std::move(views), batch, pointer(images), pointer(grad)};
+    run([&](const Threads& threads) { kernels_.rotate_backward(job, threads); });
   }
+
+ private:
+  static void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+  // Calls kernel(threads) without the GIL.
+  template <class Kernel>
+  void run(Kernel kernel) const {
+    const bool interruptible = PyThread_get_thread_ident() == main_thread;
+    Interrupt interrupt(signal_raised);
+    try {
+      const py::gil_scoped_release without_gil;
+      kernel(Threads{threads_.parallel_for, threads_.count, interruptible ? &interrupt : nullptr});
+    } catch (...) {
+      if (!interrupt.stopped()) throw;
+    }
+    if (interrupt.stopped()) throw py::error_already_set();
+  }
+
+  const Threads threads_;
+  const Kernels& kernels_;
 };
 
 void bind_plan(py::module_& module) {
@@ -60,13 +88,15 @@ void bind_plan(py::module_& module) {
 }
 
 void bind_cpu(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
+  main_thread = py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  py::module_::import("os").attr("register_at_fork")(
+      py::arg("after_in_child") = py::cpp_function([] { main_thread = PyThread_get_thread_ident(); }));
   py::class_<CpuRunner>(module, "CpuRunner")
       .def(py::init<uintptr_t, int, bool>())
-      .def("forward", &CpuRunner::forward, without_gil)
-      .def("backward", &CpuRunner::backward, without_gil)
-      .def("rotate", &CpuRunner::rotate, without_gil)
-      .def("rotate_backward", &CpuRunner::rotate_backward, without_gil);
+      .def("forward", &CpuRunner::forward)
+      .def("backward", &CpuRunner::backward)
+      .def("rotate", &CpuRunner::rotate)
+      .def("rotate_backward", &CpuRunner::rotate_backward);
   module.def("cpu_targets", &cpu_targets);
   module.def("cpu_target", &cpu_target);
   module.def("set_cpu_target", &set_cpu_target);

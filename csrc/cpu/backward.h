@@ -12,17 +12,19 @@ namespace rotsym::ROTSYM_TARGET {
 
 class Backward {
  public:
-  Backward(const Plan& plan, const Arguments& arguments, const Windows& windows, const Threads& threads)
+  Backward(const Plan& plan, const Arguments& arguments, const Windows& windows, const Threads& threads, bool winograd)
       : plan_(plan),
         arguments_(arguments),
         grads_(arguments.grads),
         windows_(windows),
         threads_(threads.worth(3 * windows.cost())),
         lowest_(lowest_stage()),
-        chosen_(
-            winograd_layers(plan, arguments, threads_, windows.typical(), [&](int l) { return suits_winograd(l); })),
+        chosen_(plan, windows.typical(), winograd ? plan.depth() - windows.sparse() : 0),
         packed_(plan, arguments.inputs, threads_,
-                [&](int l) { return Forms::Wanted{l < plan.depth() && !chosen_[l], chosen_[l] != 0, l >= lowest_}; }) {
+                [&](int l) {
+                  return Forms::Wanted{l < plan.depth() && !chosen_[l], chosen_[l], l >= lowest_, chosen_.any};
+                }),
+        bound_(plan, packed_) {
     for (int l = 0; l < plan.depth(); ++l) {
       const ptrdiff_t weights = !grads_.weights[l] ? 0
                                 : chosen_[l]       ? packed_[0][l].adjoint->sums()
@@ -32,7 +34,8 @@ class Backward {
     offsets_.push_back(offsets_.back() + plan.readout().weights());
   }
 
-  void run() {
+  // Returns false if Winograd's method was not exact enough, in which case the gradients are unfinished.
+  bool run() {
     const ptrdiff_t size = offsets_.back();
     Scratch shared;
     Real* totals = shared.take<Real>(plan_.groups * size + Matrices::kSlack);
@@ -44,6 +47,9 @@ class Backward {
     const Size canvas = typical.for_each_layer(plan_, [](int, const LayerCost&) {});
     const double pixels = interleaves ? 0 : static_cast<double>(windows_.count()) * canvas.rows * canvas.cols;
     const Images images(plan_, arguments_, 0, pixels, threads_, shared);
+    const int layers = plan_.depth() + 1;
+    std::vector<GradientError> errors(chosen_.any ? static_cast<size_t>(plan_.groups) * layers : 0);
+    std::atomic<bool> exact{true};
 
     threads_.run(windows_.bundles(), [&](Queue& queue) {
       Scratch own;
@@ -56,23 +62,35 @@ class Backward {
         std::fill_n(sums, size, Real{0});
         const int group = windows_.place(index, bundle, seeds);
         gather.select(bundle);
-        const AdjointNetwork layers = network(group, sums);
+        const AdjointNetwork adjoint = network(group, sums);
         Scratch scratch;
-        Planting planting(plan_, bundle, layers, seeds, windows_.sparse(), scratch);
-        const Rows grad = Propagation(plan_, bundle, gather, layers, planting, lowest_, scratch).run();
+        std::optional<ReluGuard> guard;
+        if (chosen_.any) guard.emplace(plan_, bound_, packed_[group], group, scratch);
+        Planting planting(plan_, bundle, adjoint, seeds, windows_.sparse(), scratch);
+        Propagation propagation(plan_, bundle, gather, adjoint, planting, lowest_, guard ? &*guard : nullptr, scratch);
+        const Rows grad = propagation.run();
+        if (guard && !guard->passes(bundle.used)) {
+          exact = false;
+          return queue.close();
+        }
+        const auto added =
+            guard ? bundle_errors(group, bundle.used, seeds, propagation, *guard) : std::vector<GradientError>();
         std::optional<Scatter> scatter;
         if (grad_images) scatter.emplace(plan_, bundle, grad, scratch);
         queue.in_order(index, [&] {
           add_scaled(1, sums, size, totals + group * size);
+          for (size_t l = 0; l < added.size(); ++l) errors[group * layers + l].merge(added[l]);
           if (scatter) scatter->add_to(grad_images);
         });
       }
     });
-    threads_.worth(static_cast<double>(plan_.groups) * size)
-        .for_each(int64_t{plan_.groups} * (plan_.depth() + 1), [&](int64_t i) {
-          const int group = static_cast<int>(i % plan_.groups);
-          write(group, static_cast<int>(i / plan_.groups), totals + group * size);
-        });
+    if (!exact) return false;
+    threads_.worth(static_cast<double>(plan_.groups) * size).for_each(int64_t{plan_.groups} * layers, [&](int64_t i) {
+      const int group = static_cast<int>(i % plan_.groups), l = static_cast<int>(i / plan_.groups);
+      write(group, l, totals + group * size);
+      if (chosen_.any && !errors[group * layers + l].passes(l, Parameters(plan_, grads_, group, l))) exact = false;
+    });
+    return exact;
   }
 
  private:
@@ -91,13 +109,23 @@ class Backward {
     return plan_.depth() + 1;
   }
 
-  bool suits_winograd(int l) const {
-    return !(windows_.sparse() && l == plan_.depth() - 1) && !has_round_bias(plan_, arguments_.inputs, l);
+  // Per layer, and for the readout.
+  std::vector<GradientError> bundle_errors(int group, int lanes, const std::vector<Seed>& seeds,
+                                           const Propagation& propagation, const ReluGuard& maps) const {
+    std::vector<GradientError> errors(plan_.depth() + 1);
+    std::vector<double> output{0};
+    for (const Seed& seed : seeds) output[0] += static_cast<double>(seed.grad) * seed.grad;
+    for (int l = plan_.depth(); l >= 0 && !output.empty(); --l) {
+      std::vector<double> input = l ? propagation.squares(l) : std::vector<double>();
+      errors[l].add_bundle(plan_, bound_, packed_[group], group, l, maps, lanes, output, input);
+      output = std::move(input);
+    }
+    return errors;
   }
 
   AdjointNetwork network(int group, Real* sums) const {
     const Real* readout = Parameters(plan_, arguments_.inputs, group, plan_.depth()).weights;
-    AdjointNetwork network{packed_[group], readout, {}, {}};
+    AdjointNetwork network{packed_[group], readout, threads_.interrupt, {}, {}};
     for (int l = 0; l < plan_.depth(); ++l) {
       network.bias_sums.push_back(sums + offsets_[l]);
       network.weight_sums.push_back(grads_.weights[l] ? sums + offsets_[l] + plan_.layers[l].outputs : nullptr);
@@ -128,9 +156,15 @@ class Backward {
   const Windows& windows_;
   const Threads threads_;
   const int lowest_;
-  const std::vector<char> chosen_;  // the layers that run by Winograd's method
+  const WinogradLayers chosen_;
   const Packed packed_;
+  const ErrorBound bound_;
   std::vector<ptrdiff_t> offsets_{0};  // in one group's sums: each layer's bias then weights, and last the readout
 };
+
+inline void run_backward(const Plan& plan, const Arguments& arguments, const Windows& windows, const Threads& threads) {
+  for (const bool winograd : {true, false})
+    if (Backward(plan, arguments, windows, threads, winograd).run()) return;
+}
 
 }  // namespace rotsym::ROTSYM_TARGET

@@ -119,8 +119,15 @@ struct Bundles {
     const double gather = per_pixel * canvas.rows * canvas.cols;
     if (pass == Pass::kBackward) return kPerBundle + layers + gather / 3;
     const double readout = block.rows * product_cost(1, plan.layers.back().outputs, plan.heads, block.cols);
-    const double leaders = kPerScore * block.rows * (block.cols + kScoresPerRow) * registers_of(plan.heads);
-    return kPerBundle + share * (gather + layers + readout) + leaders;
+    const double argmax = kPerScore * block.rows * (block.cols + kScoresPerRow) * registers_of(plan.heads);
+    return kPerBundle + share * (gather + layers + readout) + argmax;
+  }
+
+  // What winograd_guards.h adds to a bundle.
+  double guard_cost(const Plan& plan) const {
+    constexpr double kPerBundle = 500, kPerScore = 4;
+    const Layer& last = plan.layers.back();
+    return kPerBundle + (kPerScore + registers_of(last.outputs)) * block.rows * block.cols;
   }
 
   // What a backward sweep saves by running the last layer at some winning `pixels` alone, whose patches it must copy.

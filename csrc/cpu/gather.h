@@ -61,7 +61,7 @@ class Gather {
   }
 
  private:
-  static constexpr int64_t kInterleavedBytes = 8 << 20;
+  static constexpr int64_t kInterleavedBytes = 8 << 20, kCachedBytes = 400 << 10;
   static constexpr int kPiecePixels = 64;
   static constexpr int kPieceBytes = 12 << 10;  // of a row, which stays in L1 while each lane in turn writes to it
 
@@ -75,6 +75,12 @@ class Gather {
     for (int x = cols.begin; x < cols.end; ++x) {
       const Vec* pixel = pixels + canvas.source(view, y, x) * channels;
       for (int c = 0; c < channels; ++c) *out++ = pixel[c];
+    }
+    // The layers push large images out of the cache. The next row comes back while they work on this one.
+    if (image_size() * kBytes <= kCachedBytes) return;
+    for (int x = cols.begin; x < cols.end; ++x) {
+      const Vec* pixel = pixels + canvas.source(view, y + 1, x) * channels;
+      for (int c = 0; c < channels; ++c) __builtin_prefetch(pixel + c, 0, 2);
     }
   }
 

@@ -45,7 +45,8 @@ class BiasGradient {
   BiasGradient() = default;
   BiasGradient(Scratch& scratch, int channels) : channels_(channels) {
     const int padded = registers_of(channels) * kPerRegister;
-    std::fill_n(lanes_ = scratch.take<Vec>(padded), padded, Vec{});
+    std::fill_n(lanes_ = scratch.take<Vec>(2 * padded), 2 * padded, Vec{});
+    squares_ = lanes_ + padded;
   }
 
   // Takes row y of `grad` back through the ReLU that made `map`, and adds it.
@@ -53,15 +54,19 @@ class BiasGradient {
     const ptrdiff_t channels = channels_, end = cols.size() * channels;
     const Vec* const values = map.at(y, cols.begin);
     Vec* const grads = grad.at(y, cols.begin);
-    // 1. As one run, whatever the channels.
-    for_each_register(1, end, [=](ptrdiff_t, ptrdiff_t i, auto store) ROTSYM_INLINED {
-      store(grads + i, load(values + i) <= 0 ? Register{} : load(grads + i));
-    });
+    const auto gated = [=](ptrdiff_t i) ROTSYM_INLINED { return load(values + i) <= 0 ? Register{} : load(grads + i); };
+    // 1. With one lane, as one run whatever the channels.
+    if constexpr (kLanes == 1)
+      for_each_register(1, end, [=](ptrdiff_t, ptrdiff_t i, auto store) ROTSYM_INLINED { store(grads + i, gated(i)); });
     // 2. The sums.
     for (ptrdiff_t c = 0; c < channels; c += kPerRegister) {
-      Register total = load(lanes_ + c);
-      for (ptrdiff_t i = c; i < end; i += channels) total += load(grads + i);
-      Whole()(lanes_ + c, total);
+      Register total = load(lanes_ + c), squares = load(squares_ + c);
+      for (ptrdiff_t i = c; i < end; i += channels) {
+        const Register value = kLanes > 1 ? gated(i) : load(grads + i);
+        if constexpr (kLanes > 1) Whole()(grads + i, value);
+        total += value, squares += value * value;
+      }
+      Whole()(lanes_ + c, total), Whole()(squares_ + c, squares);
     }
   }
 
@@ -69,9 +74,16 @@ class BiasGradient {
     for (int c = 0; c < channels_; ++c) sums[c] += sum(lanes_[c]);
   }
 
+  // The sums of the squares of what was added, by channel.
+  std::vector<double> squares() const {
+    std::vector<double> sums(channels_);
+    for (int c = 0; c < channels_; ++c) sums[c] = sum(squares_[c]);
+    return sums;
+  }
+
  private:
   int channels_ = 0;
-  Vec* lanes_ = nullptr;
+  Vec *lanes_ = nullptr, *squares_ = nullptr;
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

@@ -17,6 +17,11 @@ struct Rotation {
   void* turned;  // (batch, views, channels, rows, cols), or their gradient
 };
 
+struct ForwardReport {
+  int64_t multiplications;       // of weights
+  std::vector<int64_t> inexact;  // the rows that need direct convolution, as recompute.h takes them
+};
+
 // For one instruction set and one dtype.
 struct Kernels {
   int64_t (*forward)(const Plan&, const Arguments&,

@@ -9,28 +9,47 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
+// The product of two of these is still a normal number.
+constexpr Real kLeastSquare = sizeof(Real) == 4 ? 0x1p-62 : 0x1p-510;
+
 // One layer of one group, in the forms that a pass asked for.
 struct Forms {
   struct Wanted {
     bool direct, winograd;
     bool transposed;  // of whichever of those two is wanted
+    bool gains;
   };
 
   std::optional<DirectConvolution> direct;
   std::optional<WinogradConvolution> winograd;
   std::optional<TransposedConvolution> transposed;
   std::optional<WinogradAdjoint> adjoint;
+  // For winograd_guards.h: the weights' squares, summed over the taps as [input][output], and over the inputs too.
+  std::vector<Real> gains, output_gains;
+  const Real* bias = nullptr;
 
   void make(const Parameters& p, Wanted wanted) {
     if (!wanted.direct && !wanted.winograd) return;
     Scratch scratch;
     const Matrices taps = p.taps(scratch);
+    if (wanted.gains) sum_squares(p, taps);
     if (wanted.direct) direct.emplace(p, taps);
     if (wanted.direct && wanted.transposed) transposed.emplace(p.layer, taps);
     if (!wanted.winograd) return;
     const std::vector<Matrices> points = WinogradShape(p.layer).to_points(taps, scratch);
     winograd.emplace(p, points);
     adjoint.emplace(p.layer, wanted.transposed ? points : std::vector<Matrices>());
+  }
+
+ private:
+  void sum_squares(const Parameters& p, const Matrices& taps) {
+    const ptrdiff_t size = static_cast<ptrdiff_t>(p.layer.inputs) * p.layer.outputs;
+    gains.assign(size, kLeastSquare), output_gains.assign(p.layer.outputs, 0), bias = p.bias;
+    Real* __restrict const sums = gains.data();
+    for (const Real* tap = taps.data; tap != taps.data + taps.size(); tap += size)
+      for (ptrdiff_t i = 0; i < size; ++i) sums[i] += tap[i] * tap[i];
+    for (ptrdiff_t i = 0; i < size; i += p.layer.outputs)
+      add_scaled(1, gains.data() + i, p.layer.outputs, output_gains.data());
   }
 };
 

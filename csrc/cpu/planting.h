@@ -12,6 +12,7 @@ namespace rotsym::ROTSYM_TARGET {
 struct AdjointNetwork {
   const Forms* layers;
   const Real* readout;
+  Interrupt* interrupt;  // or null
   // Per layer, and for the weights the readout too. A layer's weights are null where they are frozen.
   std::vector<Real*> weight_sums, bias_sums;
 };
@@ -60,6 +61,7 @@ class Planting {
         layer_(plan.layers.back()),
         network_(network),
         readout_(plan, network, scratch),
+        interrupt_(network.interrupt),
         next_(seeds.data()),
         end_(next_ + seeds.size()),
         zeroed_(bundle.stages[top_].valid.rows.begin) {
@@ -84,7 +86,10 @@ class Planting {
   void row(int y, Scan& scan, const Rows& grad) {
     reach(y + 1, scan, grad);
     if (sparse_) {
-      while (next_ != end_ && next_->row < layer_.readers({y, y + 1}).end) run_batch(scan, grad);
+      while (next_ != end_ && next_->row < layer_.readers({y, y + 1}).end) {
+        run_batch(scan, grad);
+        interrupt_.after(kBatchSlots * layer_.weights());
+      }
       return;
     }
     while (next_ != end_ && next_->row == y) {
@@ -93,6 +98,9 @@ class Planting {
       readout_.run(first, next_, scan.pixels(top_).at(y, first->col), grad.at(y, first->col));
     }
   }
+
+  // Of the last layer, where that is sparse.
+  const BiasGradient& bias() const { return bias_; }
 
   void finish() {
     if (sparse_) add_weight_sums(), bias_.add_to(network_.bias_sums[top_]);
@@ -177,6 +185,7 @@ class Planting {
   const Layer layer_;
   const AdjointNetwork& network_;
   const ReadoutAdjoint readout_;
+  InterruptCheck interrupt_;
   const Seed *next_, *const end_;
   int zeroed_;  // the first row of the top stage's gradient that is not begun
 

@@ -5,23 +5,26 @@
 #include <vector>
 
 #include "cpu/planting.h"
+#include "cpu/winograd_guards.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
 class Propagation {
  public:
-  // Stages before `lowest` need no gradient.
+  // Stages before `lowest` need no gradient. `guard` is null if every layer is direct.
   Propagation(const Plan& plan, const Bundle& bundle, const Gather& gather, const AdjointNetwork& network,
-              Planting& planting, int lowest, Scratch& scratch)
+              Planting& planting, int lowest, ReluGuard* guard, Scratch& scratch)
       : plan_(plan),
         bundle_(bundle),
         network_(network),
         planting_(planting),
+        guard_(guard),
+        interrupt_(network.interrupt),
         top_(planting.top()),
         bottom_(std::min(lowest, top_)),
         levels_(make_levels()),
         kept_(rows_to_keep()),
-        scan_(plan, bundle, gather, {network.layers, true}, kept_.data(), scratch) {
+        scan_(plan, bundle, gather, {network.layers, network.interrupt, true}, kept_.data(), scratch) {
     for (int l = bottom_; l <= top_; ++l) allocate(l, scratch);
   }
 
@@ -32,9 +35,13 @@ class Propagation {
       produce(l, levels_[l].next_row++);
     }
     planting_.finish();
+    if (guard_) guard_->update(scan_);
     for (int l = std::max(bottom_, 1); l <= top_; ++l) levels_[l].bias.add_to(network_.bias_sums[l - 1]);
     return levels_[0].pixels;
   }
+
+  // After run(): the squares of stage l's gradient, summed by channel. Empty where that was not needed.
+  std::vector<double> squares(int l) const { return (l > top_ ? planting_.bias() : levels_[l].bias).squares(); }
 
  private:
   // The gradient of one stage.
@@ -105,6 +112,7 @@ class Propagation {
     Level& level = levels_[l];
     const Rows& grad = level.pixels;
     const Span cols = valid(l).cols;
+    interrupt_.after(cols.size() * plan_.layers[std::max(l - 1, 0)].weights());
     // 1. From the stage after it.
     if (l == top_) {
       planting_.row(y, scan_, grad);
@@ -123,6 +131,7 @@ class Propagation {
     scan_.advance(l, y + 1);
     level.bias.gate(scan_.pixels(l), grad, y, cols);
     if (level.maker) {
+      guard_->inspect(scan_, l, y, cols);
       grad.zero(y, {cols.end, grad.cols.end});
       level.maker->transform(grad.at(y, cols.begin), level.tiles, level.result, y);
     }
@@ -142,6 +151,8 @@ class Propagation {
   const Bundle& bundle_;
   const AdjointNetwork& network_;
   Planting& planting_;
+  ReluGuard* const guard_;
+  InterruptCheck interrupt_;
   const int top_, bottom_;
   std::vector<Level> levels_;
   const std::vector<Kept> kept_;

@@ -21,6 +21,7 @@ class SourceTable {
 
   // A piece is a band of rows in one view.
   int64_t pieces() const { return static_cast<int64_t>(job_.views.size()) * bands_; }
+  int64_t piece_size() const { return int64_t{rows_} * job_.canvas.cols; }
   int64_t planes() const { return job_.batch * job_.canvas.channels; }
   double cost() const { return 2.0 * (planes() + 2) * job_.views.size() * job_.canvas.rows * job_.canvas.cols; }
 
@@ -90,12 +91,18 @@ inline void rotate_backward(const Rotation& job, const Threads& threads) {
   threads.worth(table.cost()).for_each(ceil_div(table.planes(), block), [&](int64_t task) {
     Real* images = static_cast<Real*>(job.images);
     const int64_t first = task * block, last = std::min(first + block, table.planes());
-    std::fill(images + first * job.canvas.plane(), images + last * job.canvas.plane(), Real{0});
-    for (int64_t piece = 0; piece < table.pieces(); ++piece)
+    InterruptCheck interrupt(threads.interrupt);
+    for (int64_t row = first * job.canvas.image_rows; row < last * job.canvas.image_rows; ++row) {
+      std::fill_n(images + row * job.canvas.image_cols, job.canvas.image_cols, Real{0});
+      interrupt.after(job.canvas.image_cols);
+    }
+    for (int64_t piece = 0; piece < table.pieces(); ++piece) {
+      interrupt.after((last - first) * table.piece_size());
       table.for_each_row(piece, first, last, [&](int64_t image, int64_t turned, int, Span cols, const int* sources) {
         const Real* from = static_cast<const Real*>(job.turned) + turned;
         for (int x = cols.begin; x < cols.end; ++x) images[image + sources[x]] += from[x];
       });
+    }
   });
 }
 

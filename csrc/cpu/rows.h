@@ -42,8 +42,8 @@ struct Rows {
         data(scratch.take<Vec>(pitch * kept + kPerRegister)) {}
 
   Vec* at(int y, int x) const {
-    return data + static_cast<unsigned>(y - rows.begin) % kept * pitch +
-           static_cast<ptrdiff_t>(x - cols.begin) * channels;
+    const unsigned slot = kept == 1 ? 0 : static_cast<unsigned>(y - rows.begin) % kept;  // a division is slow
+    return data + slot * pitch + static_cast<ptrdiff_t>(x - cols.begin) * channels;
   }
 
   // The addresses of column x in `count` rows, `step` apart.

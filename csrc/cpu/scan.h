@@ -11,6 +11,7 @@ namespace rotsym::ROTSYM_TARGET {
 
 struct ScanNetwork {
   const Forms* layers;                     // of one group
+  Interrupt* interrupt;                    // or null
   bool winograd;                           // whether the layers that have that form run in it
   const Background* background = nullptr;  // null: compute every pixel
 };
@@ -32,7 +33,8 @@ class Scan {
         kept_(kept),
         last_(plan.depth() + 1),
         skip_(network.background && bundle.aligned),
-        levels_(last_ + 1) {
+        levels_(last_ + 1),
+        interrupt_(network.interrupt) {
     for (int l = 0; l <= last_; ++l) allocate(l, scratch);
     ptrdiff_t products = 0;
     for (const Level& level : levels_)
@@ -58,6 +60,10 @@ class Scan {
   // Stage l, with zeros in the columns that layer l pads it with; and its transform, where that layer is Winograd's.
   const Rows& pixels(int l) const { return levels_[l].pixels; }
   const Rows& spectra(int l) const { return levels_[l].spectra; }
+  // The largest magnitudes so far in the channels of that transform's wide pixels, or null.
+  const Vec* peaks(int l) const { return levels_[l].peaks; }
+
+  int next_row(int l) const { return levels_[l].next_row; }
 
   // Of weights so far, in the lanes that are in use.
   int64_t multiplications() const { return multiplications_ * bundle_.used; }
@@ -72,6 +78,7 @@ class Scan {
     Layer reader;
     const WinogradConvolution* winograd;  // the reader's form, or null
     Rows pixels, spectra;
+    Vec* peaks;
 
     RowPlan whole, *rows;  // for every row, or when skipping for each valid one
     int next_row;
@@ -116,6 +123,8 @@ class Scan {
     const WinogradShape& shape = level.winograd->shape;
     level.spectra = shape.make_spectra(scratch, valid.rows, ceil_div(level.whole.wanted.size(), shape.tile),
                                        shape.channels, std::max(kept.spectra, level.reader.kernel));
+    level.peaks = scratch.take<Vec>(shape.channels + kPerRegister);
+    std::fill_n(level.peaks, shape.channels + kPerRegister, Vec{});
   }
 
   // Plans each row, by following through the layers what the lanes' images cover of the canvas.
@@ -166,6 +175,7 @@ class Scan {
     const Level& level = levels_[l];
     const RowPlan row = row_plan(l, y);
     if (row.wanted.empty()) return;
+    interrupt_.after(row.wanted.size() * level.reader.weights());
     const Span valid = stage.valid.cols;
     Vec* const first = level.pixels.at(y, valid.begin);
     const auto at = [&](int x) { return first + static_cast<ptrdiff_t>(x - valid.begin) * stage.channels; };
@@ -181,9 +191,12 @@ class Scan {
     const Span needed = read(l, row.wanted);
     if (skip_) network_.background->row(l, y, needed.clipped(valid), done, at(needed.clipped(valid).begin));
     // 3. The next layer's transform.
-    if (level.winograd)
-      level.winograd->transform(at(needed.begin), level.winograd->shape.tiles_of(row.wanted, origin(l + 1)),
-                                level.spectra, y);
+    if (!level.winograd) return;
+    const Span tiles = level.winograd->shape.tiles_of(row.wanted, origin(l + 1));
+    if (l == 0)
+      level.winograd->transform<true>(at(needed.begin), tiles, level.spectra, y, level.peaks);
+    else
+      level.winograd->transform<false>(at(needed.begin), tiles, level.spectra, y, level.peaks);
   }
 
   void convolve(int l, int y, Span cols, Vec* out) {
@@ -208,6 +221,7 @@ class Scan {
   const int last_;  // the stage of the scores
   const bool skip_;
   std::vector<Level> levels_;
+  InterruptCheck interrupt_;
   Vec* products_;  // shared by all layers, so that it stays in L1
   int64_t multiplications_ = 0;
 };

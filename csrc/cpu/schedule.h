@@ -28,6 +28,13 @@ class Schedule {
   }
 
   int64_t tasks() const { return bundles_ * bands_; }
+  // So many consecutive tasks are the bands of one bundle, from the top down.
+  int bands() const { return bands_; }
+  // Whether each result is that of a single window.
+  bool one_window() const {
+    const auto whole = [](const Part& part) { return part.sweep.tiles() == 1; };
+    return (plan_.per_view || plan_.view_count() == 1) && std::all_of(parts_.begin(), parts_.end(), whole);
+  }
   // These three as in Sweep; the typical bundle is that of most images.
   double cost() const { return cost_; }
   double aligned_views() const { return aligned_views_; }

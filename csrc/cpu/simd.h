@@ -121,6 +121,16 @@ ROTSYM_INLINE T larger(T a, T b) {
   return a > b ? a : b;
 }
 
+// Likewise.
+template <class T>
+ROTSYM_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+ROTSYM_INLINE Register magnitude(Register x) {
+  return reinterpret_cast<Register>(reinterpret_cast<RegisterInts>(x) & ~reinterpret_cast<RegisterInts>(-Register{}));
+}
+
 template <class T>
 ROTSYM_INLINE T relu(T x) {
   return larger(T{}, x);

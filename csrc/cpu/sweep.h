@@ -1,6 +1,8 @@
 // How the views of a block of images are cut into tiles and dealt to lanes. No choice here depends on the threads.
 #pragma once
 
+#include <cmath>
+#include <map>
 #include <tuple>
 #include <vector>
 
@@ -18,7 +20,8 @@ class Sweep {
     const Strip strip(plan);
     const int across = std::max(1, static_cast<int>(cols / strip.width + 0.5));
     Sweep best(plan, images, blocks, {1, across}, true);
-    if (images == kLanes) return best;
+    const bool full = images == kLanes;
+    if (full && computed_share(plan) > kThinShare) return best;
 
     // With few images, different tiles can fill the idle lanes. Such a bundle cannot skip corners row by row.
     double least = best.cost();
@@ -30,18 +33,19 @@ class Sweep {
         consider(Sweep(plan, images, blocks, {down, across * more}, false));
 
     // A large canvas has many tiles that see nothing of the image.
-    const double size = std::max({kBlankTileOverlaps * strip.overlap, std::max(rows, cols) / kMostBlankTiles, 16.0});
+    const double size = blank_tile_size(plan, strip);
     if (!plan.canvas.edge && std::min(rows, cols) >= kFewestBlankTiles * size) {
       Sweep sparse(plan, images, blocks,
                    {static_cast<int>(rows / size), std::max(across, static_cast<int>(cols / size))}, false);
       sparse.drop_blank_pieces();
       consider(std::move(sparse));
     }
-    if (best.kept_.empty()) best.sort_views();
+    if (best.kept_.empty() && !full) best.sort_views();
     return best;
   }
 
   Size tile() const { return tile_; }
+  int tiles() const { return grid_.rows * grid_.cols; }
   int64_t bundles() const { return ceil_div<int64_t>(lanes(), kLanes); }
   double cost() const {
     // A bundle of several views skips only what all of them miss.
@@ -71,6 +75,7 @@ class Sweep {
 
  private:
   static constexpr double kBlankTileOverlaps = 10, kFewestBlankTiles = 6, kMostBlankTiles = 24;  // along one side
+  static constexpr double kThinShare = 0.125;  // of the canvas, that a thin image covers at most
 
   // Strips narrow enough for the rolling rows to stay in L2, unless their overlap would cost more than that saves.
   struct Strip {
@@ -89,6 +94,15 @@ class Sweep {
     }
   };
 
+  // A thin image takes tiles as narrow as itself, or as it is quick to list.
+  static double blank_tile_size(const Plan& plan, const Strip& strip) {
+    constexpr double kMostPieces = 4e6, kLeastSize = 16;
+    const double side = std::max(plan.scored_rows().size(), plan.scored_cols().size());
+    const double thickness = side * std::min(plan.canvas.image_rows, plan.canvas.image_cols) / plan.canvas.rows;
+    const double thin = std::max(thickness, side / std::sqrt(kMostPieces / plan.view_count()));
+    return std::max({kBlankTileOverlaps * strip.overlap, std::min(side / kMostBlankTiles, thin), kLeastSize});
+  }
+
   // With `aligned`, idle lanes keep two tiles from sharing a bundle.
   Sweep(const Plan& plan, int images, int64_t blocks, Size grid, bool aligned)
       : plan_(&plan), images_(images), blocks_(blocks), slots_(images * plan.view_count()) {
@@ -98,7 +112,6 @@ class Sweep {
     grid_ = {ceil_div(rows, tile_.rows), ceil_div(cols, tile_.cols)};
   }
 
-  int tiles() const { return grid_.rows * grid_.cols; }
   int64_t lanes() const {
     return kept_.empty() ? int64_t{tiles()} * slots_ : static_cast<int64_t>(kept_.size()) * images_;
   }
@@ -123,22 +136,25 @@ class Sweep {
     for (const auto& footprint : footprints) order_.push_back(std::get<2>(footprint));
   }
 
-  // Where a tile sees neither image nor padding, all its scores are one value. Only a view's first such tile can win.
+  // Tiles that see nothing of the image have the same scores if they see the same padding. Of those, only a view's
+  // first can win.
   void drop_blank_pieces() {
-    const Canvas& canvas = plan_->canvas;
-    std::vector<char> has_blank(plan_->view_count());
+    const int views = plan_->view_count();
+    std::map<std::pair<int, int>, std::vector<char>> has_blank;  // by the padding, and then by view
     for (int tile = 0; tile < tiles(); ++tile) {
       Box field = tile_box(tile);
-      bool inner = true;
-      for (int l = plan_->depth() - 1; l >= 0 && inner; --l) {
+      std::pair<int, int> padding{-1, -1};  // the tile's row and column in the grid, where that meets some
+      for (int l = plan_->depth() - 1; l >= 0; --l) {
+        const Size map = plan_->maps[l];
         field = {plan_->layers[l].reads(field.rows), plan_->layers[l].reads(field.cols)};
-        inner = std::min(field.rows.begin, field.cols.begin) >= 0 && field.rows.end <= plan_->maps[l].rows &&
-                field.cols.end <= plan_->maps[l].cols;
+        if (field.rows.begin < 0 || field.rows.end > map.rows) padding.first = tile / grid_.cols;
+        if (field.cols.begin < 0 || field.cols.end > map.cols) padding.second = tile % grid_.cols;
+        field = {field.rows.clipped({0, map.rows}), field.cols.clipped({0, map.cols})};
       }
-      for (int view = 0; view < plan_->view_count(); ++view)
-        if (!inner || !canvas.misses(plan_->views[view], field.rows, field.cols) ||
-            !std::exchange(has_blank[view], true))
-          kept_.push_back(tile * plan_->view_count() + view);
+      std::vector<char>& seen = has_blank.try_emplace(padding, views).first->second;
+      for (int view = 0; view < views; ++view)
+        if (!plan_->canvas.misses(plan_->views[view], field.rows, field.cols) || !std::exchange(seen[view], true))
+          kept_.push_back(tile * views + view);
     }
   }
 

@@ -6,24 +6,25 @@
 #include "cpu/backward.h"
 #include "cpu/forward.h"
 #include "cpu/kernels.h"
+#include "cpu/recompute.h"
 #include "cpu/rotate.h"
 
 #ifdef ROTSYM_ONE_LANE
 
 namespace rotsym::ROTSYM_TARGET {
 
-std::optional<int64_t> forward_within(double cost, const Plan& plan, const Arguments& arguments,
-                                      const Threads& threads) {
+std::optional<ForwardReport> forward_within(double cost, const Plan& plan, const Arguments& arguments,
+                                            const Threads& threads, bool winograd) {
   const Schedule schedule(plan, arguments.batch, threads.count);
   if (schedule.cost() >= cost) return std::nullopt;
-  return Forward(plan, arguments, schedule, threads).run();
+  return Forward(plan, arguments, schedule, threads, winograd).run();
 }
 
 bool backward_within(double cost, const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners,
                      const Threads& threads) {
   const Windows windows(plan, winners);
   if (windows.cost() >= cost) return false;
-  Backward(plan, arguments, windows, threads).run();
+  run_backward(plan, arguments, windows, threads);
   return true;
 }
 
@@ -33,7 +34,7 @@ bool backward_within(double cost, const Plan& plan, const Arguments& arguments, 
 
 // These run only if they expect to take less than `cost`.
 namespace rotsym::ROTSYM_TWIN {
-std::optional<int64_t> forward_within(double cost, const Plan&, const Arguments&, const Threads&);
+std::optional<ForwardReport> forward_within(double cost, const Plan&, const Arguments&, const Threads&, bool winograd);
 bool backward_within(double cost, const Plan&, const Arguments&, const std::vector<Winner>&, const Threads&);
 }  // namespace rotsym::ROTSYM_TWIN
 
@@ -44,19 +45,27 @@ static double cost_to_beat(double own) {
   return layout == Layout::kCheapest ? own : layout == Layout::kOneLane ? INFINITY : 0;
 }
 
+static ForwardReport forward_once(const Plan& plan, const Arguments& arguments, const Threads& threads, bool winograd) {
+  const Schedule schedule(plan, arguments.batch, threads.count);
+  if (auto done = ROTSYM_TWIN::forward_within(cost_to_beat(schedule.cost()), plan, arguments, threads, winograd))
+    return std::move(*done);
+  return Forward(plan, arguments, schedule, threads, winograd).run();
+}
+
 static int64_t forward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
   if (arguments.batch == 0) return 0;
-  const Schedule schedule(plan, arguments.batch, threads.count);
-  if (const auto done = ROTSYM_TWIN::forward_within(cost_to_beat(schedule.cost()), plan, arguments, threads))
-    return *done;
-  return Forward(plan, arguments, schedule, threads).run();
+  ForwardReport report = forward_once(plan, arguments, threads, true);
+  const auto directly = [&](const Plan& part, const Arguments& some) {
+    return forward_once(part, some, threads, false).multiplications;
+  };
+  return report.multiplications + recompute<Real>(plan, arguments, std::move(report.inexact), directly);
 }
 
 static void backward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
   const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, threads);
   const Windows windows(plan, winners);
   if (ROTSYM_TWIN::backward_within(cost_to_beat(windows.cost()), plan, arguments, winners, threads)) return;
-  Backward(plan, arguments, windows, threads).run();
+  run_backward(plan, arguments, windows, threads);
 }
 
 extern const Kernels kKernels{forward, backward, rotate, rotate_backward};

@@ -110,25 +110,33 @@ class WinogradConvolution {
   // The room that row() needs for its products.
   ptrdiff_t product_size() const { return kPoints * product_pitch() + kPerRegister; }
 
-  // Transforms what the output `tiles` need of an input row; `first` is the first tile's first pixel.
-  void transform(const Vec* first, Span tiles, const Rows& spectra, int y) const {
+  // Transforms what the output `tiles` need of an input row; `first` is the first tile's first pixel. Raises the
+  // `peaks` of a wide pixel's channels to the magnitudes that it reads, of which only a `Signed` row has negative ones.
+  template <bool Signed>
+  void transform(const Vec* first, Span tiles, const Rows& spectra, int y, Vec* peaks) const {
     const ptrdiff_t channels = shape.channels, step = shape.tile * channels, pitch = spectra.pitch / kPoints;
     Vec* const spectrum = spectra.at(y, tiles.begin);
-    for_each_register(
-        tiles.size() + shape.chunks - 1, channels, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
-          const Vec* const pixels = first + t * step + c;
-          Vec* const out = spectrum + t * channels + c;
-          Register d[kPoints];
-          ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] = load(pixels + i * channels);
-          store(out, d[6] - d[0] + Real{5.25} * (d[2] - d[4]));
-          store(out + 7 * pitch, d[7] - d[1] + Real{5.25} * (d[3] - d[5]));
-          ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
-            const auto [at, middle, low] = kPairs[i];
-            const Register even = d[6] + low * d[2] - middle * d[4], odd = d[5] + low * d[1] - middle * d[3];
-            store(out + (2 * i + 1) * pitch, even + at * odd);
-            store(out + (2 * i + 2) * pitch, even - at * odd);
-          }
-        });
+    const int tile = shape.tile, last = tiles.size() + shape.chunks - 2;
+    for_each_register(last + 1, channels, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
+      const Vec* const pixels = first + t * step + c;
+      Vec* const out = spectrum + t * channels + c;
+      Register d[kPoints];
+      ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] = load(pixels + i * channels);
+      // What follows a tile's own pixels is the next tile's.
+      const auto size = [&](int i) ROTSYM_INLINED { return Signed ? magnitude(d[i]) : d[i]; };
+      Register peak = larger(larger(size(0), size(1)), larger(size(2), size(3)));
+      if (tile > 4 || t == last) peak = larger(larger(size(4), size(5)), peak);
+      if (tile > 6 || t == last) peak = larger(larger(size(6), size(7)), peak);
+      store(peaks + c, larger(peak, load(peaks + c)));
+      store(out, d[6] - d[0] + Real{5.25} * (d[2] - d[4]));
+      store(out + 7 * pitch, d[7] - d[1] + Real{5.25} * (d[3] - d[5]));
+      ROTSYM_UNROLL for (int i = 0; i < 3; ++i) {
+        const auto [at, middle, low] = kPairs[i];
+        const Register even = d[6] + low * d[2] - middle * d[4], odd = d[5] + low * d[1] - middle * d[3];
+        store(out + (2 * i + 1) * pitch, even + at * odd);
+        store(out + (2 * i + 2) * pitch, even - at * odd);
+      }
+    });
   }
 
   // Writes whole `tiles` of output row y.
@@ -140,11 +148,14 @@ class WinogradConvolution {
     const EvenSplit runs(tiles.size(), run_);
     for (int run = 0, first = 0; run < runs.parts; first += runs.size(run++)) {
       const int count = runs.size(run);
-      if ((kLanes == 1 || filter.blocks.parts == 1) && count <= filter.pixels_per_tile) {
+      const EvenSplit split(count, filter.pixels_per_tile);
+      if (kLanes > 1 ? filter.blocks.parts == 1 : split.parts == 1) {
+        // One call for all the points, which with few channels would each take less time than a call.
         const Series points{shape.points, pitch, product_pitch(), 1};
-        multiply(filter, product, first * product.step, count, points, products);
+        for (int part = 0, tile = 0; part < split.parts; tile += split.size(part++))
+          multiply(filter, product, (first + tile) * product.step, split.size(part), points,
+                   products + tile * product.out_step);
       } else {
-        const EvenSplit split(count, filter.pixels_per_tile);
         for (int point = 0; point < shape.points; ++point)
           multiply(filters_[point], product, point * pitch + first * product.step, split,
                    products + point * product_pitch());

@@ -11,10 +11,11 @@ from torch.testing import assert_close
 
 import rotsym_ext as rs
 from rotsym_ext import _native
-from rotsym_ext.ops import reference
+from rotsym_ext.ops import cpu, reference
 from rotsym_ext.ops.checks import split_inputs
 from rotsym_ext.ops.geometry import canvas_size
-from rotsym_ext.ops.options import parse_views
+from rotsym_ext.ops.options import parse_options, parse_views
+from rotsym_ext.ops.plan import checked_plan
 
 
 @dataclass
@@ -50,12 +51,19 @@ class Case:
     def plain(self, *inputs):
         return reference.rotate_conv_max(*split_inputs(inputs), **self.options)
 
-    def scores_at(self, inputs, indices):
+    def score_maps(self, inputs):
         options = {key: value for key, value in self.options.items() if key not in ("bound", "per_view")}
-        maps = rs.score_maps(*split_inputs(inputs), **options)
-        image = torch.arange(len(maps), device=maps.device).reshape(-1, *[1] * (indices.ndim - 2))
-        head = torch.arange(maps.shape[2], device=maps.device)
-        return maps[image, indices[..., 0], head, indices[..., 1], indices[..., 2]]
+        return rs.score_maps(*split_inputs(inputs), **options)
+
+    def scores_at(self, inputs, indices):
+        return at(self.score_maps(inputs), indices)
+
+
+def at(maps, indices):
+    """The entries of (N, V, heads, rows, cols) that the op's indices name."""
+    image = torch.arange(len(maps), device=maps.device).reshape(-1, *[1] * (indices.ndim - 2))
+    head = torch.arange(maps.shape[2], device=maps.device)
+    return maps[image, indices[..., 0], head, indices[..., 1], indices[..., 2]]
 
 
 def random_case(seed, budget=2e7):
@@ -110,6 +118,15 @@ def assert_matches_reference(case, inputs, exact_indices=False):
     wanted = torch.autograd.grad(at_winners, exact, grad.double())
     for got, one in zip(torch.autograd.grad(values, ours, grad.to(values)), wanted, strict=True):
         check(got, one, 5 * tolerance)
+
+
+def multiplications(case, inputs):
+    """Those by weights that the CPU's forward kernel does, for a case with default strides, groups and bound."""
+    views = parse_views(**{"angles": 8, "flip": False, "expand": True, "fill": 0.0, **case.options})
+    options = parse_options(views, len(case.kernels), 0, None, 1, False)
+    plan = checked_plan(inputs, options)
+    values, indices = cpu.forward(plan, inputs, options)
+    return cpu.runner(values).forward(plan, len(values), cpu.addresses(inputs), values.data_ptr(), indices.data_ptr())
 
 
 @contextmanager

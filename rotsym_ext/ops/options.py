@@ -64,7 +64,7 @@ def _degrees(angles: Angles) -> tuple[float, ...]:
     if len(listed) > MAX_ANGLES:
         raise ValueError(f"the number of angles must be at most {MAX_ANGLES}, got more")
     for angle in listed:
-        if isinstance(angle, (list, tuple)) or getattr(angle, "ndim", 0):
+        if isinstance(angle, (list, tuple)) or getattr(angle, "ndim", 0) > 0:
             raise ValueError(f"{_FLAT_ANGLES}; got {angle!r} as one of them")
     return tuple([float(angle) for angle in listed])
 
