@@ -75,7 +75,7 @@ sanitize: $(STAMPS)/extra-test $(STAMPS)/cmake
 # Builds from the source archive, repairs the wheel into dist/, and runs it in a new environment with nothing on PATH.
 wheel: $(STAMPS)/venv
 	$(INSTALL) auditwheel build patchelf
-	rm -rf $(TRIAL) && $(BIN)/python -m build --outdir $(TRIAL)/built
+	rm -rf $(TRIAL) && CUDA_VISIBLE_DEVICES= $(BIN)/python -m build --outdir $(TRIAL)/built
 	$(ACTIVE) auditwheel repair --strip --wheel-dir $(TRIAL)/repaired $(TRIAL)/built/*.whl
 	$(BIN)/python -m venv $(TRIAL)/venv
 	@$(call install_torch,$(TRIAL)/venv/bin/pip install --no-compile)
