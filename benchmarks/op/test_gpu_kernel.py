@@ -9,8 +9,8 @@ from contenders import make_network, make_step
 from torch.utils.benchmark import Timer
 from workloads import WORKLOADS
 
-from rotsym_ext.ops.cuda_device import gpu_at
-from rotsym_ext.ops.options import parse_options, parse_views
+from rotsym_ext.ops.backends.gpu import gpu_at
+from rotsym_ext.ops.options import parse_options
 from rotsym_ext.ops.plan import checked_plan
 
 
@@ -31,8 +31,8 @@ def seconds(step):
 
 def test_gpu_peak_share(notes, peak, scale):
     workload = WORKLOADS["paper64"]
-    inputs, views = workload.inputs("cuda", scale), parse_views(8, False, True, 0.0)
-    plan = checked_plan(inputs, parse_options(views, len(workload.kernels), workload.options["bound"], None, 1, False))
+    inputs = workload.inputs("cuda", scale)
+    plan = checked_plan(inputs, parse_options(len(workload.kernels), **workload.options))
     products = gpu_at(0).forward_schedule(plan, inputs[0]).products()
     rate, (loop, cublas) = products / seconds(make_step(make_network("fused", workload, "cuda"), inputs, False)), peak
     notes.append(

@@ -12,8 +12,8 @@ import torch
 from contenders import make_network, make_step
 from workloads import WORKLOADS, Workload
 
-from rotsym_ext.ops import cpu
-from rotsym_ext.ops.options import parse_options, parse_views
+from rotsym_ext.ops.backends import cpu
+from rotsym_ext.ops.options import parse_options
 from rotsym_ext.ops.plan import checked_plan
 
 
@@ -30,9 +30,8 @@ def peak(tmp_path_factory, device):
 
 def bare_kernel(workload):
     """A function that runs the forward kernel alone, and returns its count of multiplications."""
-    inputs, option = workload.inputs("cpu"), workload.options.get
-    views = parse_views(8, False, option("expand", True), 0.0)
-    options = parse_options(views, len(workload.kernels), option("bound", 0), option("strides"), 1, option("per_view"))
+    inputs = workload.inputs("cpu")
+    options = parse_options(len(workload.kernels), **workload.options)
     plan = checked_plan(inputs, options)
     values, indices = cpu.forward(plan, inputs, options)
     arguments = plan, len(values), [tensor.data_ptr() for tensor in inputs], values.data_ptr(), indices.data_ptr()

@@ -13,9 +13,9 @@ from pathlib import Path
 import pybind11
 import torch
 
-from rotsym_ext.ops import cuda
-from rotsym_ext.ops.cuda_device import Gpu
-from rotsym_ext.ops.options import parse_options, parse_views
+from rotsym_ext.ops.backends import cuda
+from rotsym_ext.ops.backends.gpu import Gpu
+from rotsym_ext.ops.options import parse_options
 from rotsym_ext.ops.plan import checked_plan
 from rotsym_ext.ops.reference import Maxima
 
@@ -104,13 +104,6 @@ class _Op(torch.autograd.Function):
         return None, None, *[next(grads) if need else None for need in needed]
 
 
-def options_of(given, depth):
-    """The op's keyword arguments, parsed."""
-    get = given.get
-    views = parse_views(get("angles", 8), get("flip", False), get("expand", True), get("fill", 0.0))
-    return parse_options(views, depth, get("bound", 0), get("strides"), get("groups", 1), get("per_view", False))
-
-
 @dataclass
 class On:
     """A `Case` whose fused op runs on a given `Gpu`."""
@@ -122,4 +115,4 @@ class On:
         return getattr(self.case, name)
 
     def fused(self, *inputs):
-        return Maxima(*_Op.apply(self.gpu, options_of(self.case.options, len(self.case.kernels)), *inputs))
+        return Maxima(*_Op.apply(self.gpu, parse_options(len(self.case.kernels), **self.case.options), *inputs))

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from cuda_cases import assert_exact
-from emulation import EmulatedGpu, On, options_of
+from emulation import EmulatedGpu, On
 from op_cases import Case, assert_matches_reference, random_case
 
+from rotsym_ext.ops.options import parse_options
 from rotsym_ext.ops.plan import checked_plan
 
 # Multiprocessors, the most shared memory for a block, and whether there is TF32.
@@ -20,7 +21,7 @@ def card(emulator, name, cudnn=False, **overrides):
 
 def planned(case, dtype=torch.float32):
     inputs = case.inputs(dtype, "meta")
-    return checked_plan(inputs, options_of(case.options, len(case.kernels))), inputs[0]
+    return checked_plan(inputs, parse_options(len(case.kernels), **case.options)), inputs[0]
 
 
 @pytest.mark.parametrize("name", CARDS)

@@ -13,14 +13,15 @@ from torch.testing import assert_close
 import rotsym_ext as rs
 from rotsym_ext import _native
 from rotsym_ext.learn import Recipe, squared_error, train
-from rotsym_ext.ops import back_ends, cuda, cuda_device, fallback, library
-from rotsym_ext.ops.options import parse_options, parse_views
+from rotsym_ext.ops import backends, library
+from rotsym_ext.ops.backends import cuda, fallback, gpu
+from rotsym_ext.ops.options import as_arguments, parse_options
 
 CASE = Case(options={"angles": 3, "fill": 0.5, "bound": 1, "per_view": True})
 
 
 def forget():
-    for cache in (back_ends.back_end, back_ends._warn_once, cuda_device.gpu_at):
+    for cache in (backends.backend, backends._warn_once, gpu.gpu_at):
         cache.cache_clear()
 
 
@@ -46,12 +47,12 @@ def cards(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device", lambda index: torch.cuda._DeviceGuard(-1))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(errors))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla V100")
-        return [back_ends.back_end(torch.device("cuda", index)) for index in range(len(errors))]
+        return [backends.backend(torch.device("cuda", index)) for index in range(len(errors))]
 
     return install
 
 
-def test_each_card_gets_its_own_back_end(cards, recwarn):
+def test_each_card_gets_its_own_backend(cards, recwarn):
     assert cards("no kernel image", None, "no kernel image") == [fallback, cuda, fallback]
     (warning,) = recwarn
     assert all(part in str(warning.message) for part in ("Tesla V100", "no kernel image", "sm_75", "nvcc"))
@@ -64,7 +65,7 @@ def test_an_error_of_the_real_runtime(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 100)
     monkeypatch.setattr(torch.cuda, "get_device_name", str)
     with pytest.warns(UserWarning, match="do not load on cuda:99 .CUDA failed in selecting the device"):
-        assert not back_ends.has_kernels(torch.device("cuda", 99))
+        assert not backends.has_kernels(torch.device("cuda", 99))
 
 
 def test_a_build_without_cuda_kernels(cards):
@@ -95,8 +96,8 @@ def lose_kernels(monkeypatch):
 
         def lose():
             forget()
-            monkeypatch.setattr(back_ends, "_obstacle", lambda device: "of this test")
-            monkeypatch.setattr(back_ends, "KERNELS", dict.fromkeys(back_ends.KERNELS))
+            monkeypatch.setattr(backends, "_obstacle", lambda device: "of this test")
+            monkeypatch.setattr(backends, "KERNELS", dict.fromkeys(backends.KERNELS))
 
         yield lose
     assert sum("of this test" in str(warning.message) for warning in caught) == 1
@@ -131,9 +132,7 @@ def test_programs_give_the_kernels_results(device, lose_kernels, how):
 
 class Registered(Case):
     def fused(self, *inputs):
-        views = parse_views(*(self.options[name] for name in ("angles", "flip", "expand", "fill")))
-        rest = (self.options[name] for name in ("bound", "strides", "groups", "per_view"))
-        return library.FUSED(inputs, *parse_options(views, len(self.kernels), *rest))
+        return library.FUSED(inputs, *as_arguments(parse_options(len(self.kernels), **self.options)))
 
 
 def test_the_registered_op_with_any_options(device, lose_kernels, examples):

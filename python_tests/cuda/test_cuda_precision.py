@@ -3,10 +3,11 @@
 import pytest
 import torch
 from cuda_cases import tf32_matrix_products
-from emulation import On, options_of
+from emulation import On
 from op_cases import Case, assert_matches_reference
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rotsym_ext.ops.options import parse_options
 from rotsym_ext.ops.plan import checked_plan
 
 NARROW, WIDE = (Case((1, 6, 6, 6), (width,) * 2, (3, 3), 6, {"angles": 1, "groups": 2}) for width in (4, 32))
@@ -50,7 +51,7 @@ def convolutions(emulator, case):
 def test_both_passes_and_both_routes_agree_on_tf32(emulator, monkeypatch, case, flags, override, expected):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
     gpu, inputs = emulator.gpu(), case.inputs()
-    plan = checked_plan(inputs, options_of(case.options, 2))
+    plan = checked_plan(inputs, parse_options(2, **case.options))
     with torch.backends.cudnn.flags(**{"enabled": True, "allow_tf32": True, **flags}):
         assert gpu.forward_schedule(plan, inputs[0]).tensor_cores == expected
         assert gpu.backward_schedule(plan, inputs[0]).tensor_cores == expected
@@ -77,7 +78,7 @@ def test_without_cudnn_the_setting_for_matrix_products_does_not_bring_tf32(emula
 def test_without_cudnn_the_fused_kernel_takes_all_that_it_can(emulator):
     case, gpu = Case((64, 3, 64, 64), (4,) * 12, (7,) * 12, 2), emulator.gpu(cudnn=None)
     inputs = case.inputs(device="meta")
-    plan = checked_plan(inputs, options_of(case.options, 12))
+    plan = checked_plan(inputs, parse_options(12, **case.options))
     assert gpu.forward_schedule(plan, inputs[0]) is None
     with torch.backends.cudnn.flags(enabled=False):
         assert gpu.forward_schedule(plan, inputs[0]) is not None

@@ -10,7 +10,7 @@ from emulation import On
 from op_cases import Case, assert_matches_reference
 from torch.testing import assert_close
 
-from rotsym_ext.ops.cuda_device import gpu_at
+from rotsym_ext.ops.backends.gpu import gpu_at
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

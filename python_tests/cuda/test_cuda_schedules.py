@@ -3,13 +3,13 @@
 import pytest
 import torch
 from cuda_cases import BUSY, assert_exact, deterministic, exact_inputs, random_schedule
-from emulation import On, options_of, overrides_of
+from emulation import On, overrides_of
 from op_cases import Case, assert_matches_reference
 from torch.testing import assert_close
 
-from rotsym_ext.ops import cpu, cuda, cuda_cudnn
-from rotsym_ext.ops.cuda_device import Gpu, gpu_at
-from rotsym_ext.ops.options import parse_views
+from rotsym_ext.ops.backends import cpu, cuda, cudnn
+from rotsym_ext.ops.backends.gpu import Gpu, gpu_at
+from rotsym_ext.ops.options import parse_options, parse_views
 from rotsym_ext.ops.plan import checked_plan
 
 ENGINES = {"fma": (torch.float32, False), "fma64": (torch.float64, False), "tensor": (torch.float32, True)}
@@ -128,7 +128,7 @@ def test_cells_in_the_constant_corners(machine, fill):
     inputs, gpu = case.inputs(), machine.gpu(cell=(3, 4), threads=32)
 
     def products(fill):
-        plan = checked_plan(inputs, options_of({**case.options, "fill": fill}, 2))
+        plan = checked_plan(inputs, parse_options(2, **{**case.options, "fill": fill}))
         return gpu.forward_schedule(plan, inputs[0]).products()
 
     assert products(0.0) < 0.95 * products("edge")
@@ -137,7 +137,7 @@ def test_cells_in_the_constant_corners(machine, fill):
 
 @pytest.mark.parametrize("chunk_bytes", [1, 20_000, 1 << 27])
 def test_cudnn_in_chunks(machine, chunk_bytes, monkeypatch, examples):
-    monkeypatch.setattr(cuda_cudnn, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(cudnn, "CHUNK_BYTES", chunk_bytes)
     for seed in examples(4):
         case, _ = random_schedule(chunk_bytes + seed, 3e5)
         assert_matches_reference(On(machine.gpu(cudnn=True), case), case.inputs(device=machine.device))
@@ -157,7 +157,7 @@ def test_cudnn_with_spare_channels_and_ties(machine, width, heads, dtype):
 
 def test_a_network_too_large_for_shared_memory(machine):
     gpu, inputs = machine.gpu(cudnn=None, shared_bytes=1024), BUSY.inputs(device=machine.device)
-    plan = checked_plan(inputs, options_of(BUSY.options, 3))
+    plan = checked_plan(inputs, parse_options(3, **BUSY.options))
     assert gpu.forward_schedule(plan, inputs[0]) is None
     assert gpu.backward_schedule(plan, inputs[0]).storage.name == "GLOBAL"
     assert_matches_reference(On(gpu, BUSY), inputs)
@@ -188,7 +188,7 @@ def test_any_one_gradient_alone(machine, dtype, tensor_cores):
 @pytest.mark.parametrize("by_winner", [True, False])
 def test_indices_out_of_range_are_ignored(machine, by_winner):
     case = Case((2, 1, 6, 6), heads=3, options={"angles": 2})
-    inputs, options = case.inputs(device=machine.device), options_of(case.options, 2)
+    inputs, options = case.inputs(device=machine.device), parse_options(2, **case.options)
     wild = [[2, 1, 1], [-1, 1, 1], [0, 10, 1], [0, 1, -1], [2**32, 1, 1], [0, 2**32 + 1, 1]]
     indices, grad = torch.tensor(wild, device=machine.device).view(2, 3, 3), inputs[0].new_ones(2, 3)
     plan, gpu = checked_plan(inputs, options), machine.gpu(by_winner=by_winner)

@@ -53,7 +53,7 @@ def test_a_bad_device_is_named_with_those_that_work(machine, name, cause):
 
 
 @pytest.mark.parametrize("name", ["meta", "xla", "hpu", "vulkan"])
-def test_other_back_ends_that_cannot_compute(name):
+def test_other_backends_that_cannot_compute(name):
     with pytest.raises(ValueError, match=f"^device '{name}' cannot be used .*; available: cpu"):
         resolve_device(name)
 

@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 import rotsym_ext as rs
 from rotsym_ext import _native
-from rotsym_ext.ops import cpu, reference
+from rotsym_ext.ops import reference
+from rotsym_ext.ops.backends import cpu
 from rotsym_ext.ops.checks import split_inputs
 from rotsym_ext.ops.geometry import canvas_size
 from rotsym_ext.ops.options import parse_options, parse_views
@@ -121,9 +122,8 @@ def assert_matches_reference(case, inputs, exact_indices=False):
 
 
 def multiplications(case, inputs):
-    """Those by weights that the CPU's forward kernel does, for a case with default strides, groups and bound."""
-    views = parse_views(**{"angles": 8, "flip": False, "expand": True, "fill": 0.0, **case.options})
-    options = parse_options(views, len(case.kernels), 0, None, 1, False)
+    """Those by weights that the CPU's forward kernel does."""
+    options = parse_options(len(case.kernels), **case.options)
     plan = checked_plan(inputs, options)
     values, indices = cpu.forward(plan, inputs, options)
     return cpu.runner(values).forward(plan, len(values), cpu.addresses(inputs), values.data_ptr(), indices.data_ptr())

@@ -40,7 +40,7 @@ large_cases = pytest.mark.parametrize("case", LARGE.values(), ids=LARGE)
 
 
 @pytest.fixture(params=BACK_ENDS)
-def back_end(request):
+def backend(request):
     with running_on(request.param) as device:
         yield device
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.options import whole
+from ..arguments import whole_number
 from .squares import check_size
 
 BACKGROUND = 0.25  # the brightest grey outside the patch
@@ -50,12 +50,12 @@ class HierarchicalModel:
     """
 
     def __init__(self, level: int = 1, angles: int = 8) -> None:
-        self.level, self.angles = whole("level", level, 1, MAX_LEVEL), whole("angles", angles, 1)
+        self.level, self.angles = whole_number("level", level, 1, MAX_LEVEL), whole_number("angles", angles, 1)
         self.bound = level_bound(level)
 
     def sample(self, count: int, resolution: int, seed: int | Sequence[int] = 0) -> Simulation:
         """Draw images, and a label for each from its probability."""
-        check_size(count, whole("resolution", resolution, least=2 * self.bound + 1))
+        check_size(count, whole_number("resolution", resolution, least=2 * self.bound + 1))
         random = np.random.default_rng(seed)
         images = self._images(count, resolution, random)
         probabilities = self.probability(images)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.options import whole
+from ..arguments import whole_number
 from .initialisation import start_dense
 from .layer import RotateConvMax
 
@@ -27,7 +27,7 @@ class _Branches(nn.Module):
         **views: Any,
     ) -> None:
         super().__init__()
-        groups = whole("branches", branches, 1)
+        groups = whole_number("branches", branches, 1)
         self.features = RotateConvMax(
             in_channels, channels, kernel_sizes, bound=bound, groups=groups, generator=generator, **views
         )

@@ -7,13 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.options import check_finite, parse_views, whole
+from ..arguments import whole_number
+from ..ops.options import check_finite, parse_views
 from .initialisation import normal, start_convolutions
 from .sequential import read_stack
 
+_KEYWORDS = {
+    each.__name__: tuple(each.__kwdefaults__ or ()) for each in (ops.rotate_conv_max, ops.score_maps, ops.locate)
+}
+
 
 def _per_layer(name: str, values: Any, depth: int) -> tuple[int, ...]:
-    counts = tuple(whole(name, value, 1) for value in (values if isinstance(values, Iterable) else [values] * depth))
+    counts = tuple(
+        whole_number(name, value, 1) for value in (values if isinstance(values, Iterable) else [values] * depth)
+    )
     if len(counts) != depth:
         raise ValueError(f"{name} must have one entry for each of the {depth} layers, got {len(counts)}")
     return counts
@@ -50,14 +57,14 @@ class RotateConvMax(nn.Module):
     ) -> None:
         super().__init__()
         depth = next((len(given) for given in (channels, kernel_sizes, strides) if hasattr(given, "__len__")), 1)  # type: ignore[arg-type]
-        whole("the number of layers", depth, 1)
-        self.in_channels = whole("in_channels", in_channels, 1)
+        whole_number("the number of layers", depth, 1)
+        self.in_channels = whole_number("in_channels", in_channels, 1)
         self.channels = _per_layer("channels", channels, depth)
         self.kernel_sizes = _per_layer("kernel_sizes", kernel_sizes, depth)
         self.strides = _per_layer("strides", 1 if strides is None else strides, depth)
-        self.heads = whole("heads", heads, 1)
-        self.groups = whole("groups", groups, 1)
-        self.bound = whole("bound", bound, least=0)
+        self.heads = whole_number("heads", heads, 1)
+        self.groups = whole_number("groups", groups, 1)
+        self.bound = whole_number("bound", bound, least=0)
         views = parse_views(angles, flip, expand, fill)
         check_finite(views.angles)
         self.angles = views.angles if isinstance(angles, Iterable) else len(views.angles)
@@ -118,32 +125,25 @@ class RotateConvMax(nn.Module):
 
     def max(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The values that `forward` returns, and their (view, row, column) indices."""
-        values, indices = ops.rotate_conv_max(
-            images,
-            *self._network(),
-            **self._geometry(),
-            fill=self.fill,
-            bound=self.bound,
-            groups=self.groups,
-            per_view=self.per_view,
-        )
+        values, indices = ops.rotate_conv_max(images, *self._network(), **self._options("rotate_conv_max"))
         return values if self.offset is None else values + self.offset, indices
 
     def locate(self, indices: Tensor, image_size: Sequence[int]) -> ops.Location:
         """Turn the indices of `max` into (x, y, angle, mirrored), in the pixels of an input of size (H, W)."""
-        return ops.locate(indices, tuple(image_size), self.kernel_sizes, **self._geometry())
+        return ops.locate(indices, tuple(image_size), self.kernel_sizes, **self._options("locate"))
 
     def score_maps(self, images: Tensor) -> Tensor:
         """Every score, those outside the bound too, as (N, views, groups * heads, rows, columns)."""
-        maps = ops.score_maps(images, *self._network(), **self._geometry(), fill=self.fill, groups=self.groups)
+        maps = ops.score_maps(images, *self._network(), **self._options("score_maps"))
         return maps if self.offset is None else maps + self.offset[:, None, None]
 
     def extra_repr(self) -> str:
-        names = "in_channels channels kernel_sizes heads angles flip expand fill bound strides groups per_view"
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
+        names = ("in_channels", "channels", "kernel_sizes", "heads", *_KEYWORDS["rotate_conv_max"])
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def _network(self) -> tuple[list[Tensor], list[Tensor], Tensor]:
         return list(self.weights), list(self.biases), self.readout
 
-    def _geometry(self) -> dict[str, Any]:
-        return {"angles": self.angles, "flip": self.flip, "expand": self.expand, "strides": self.strides}
+    def _options(self, function: str) -> dict[str, Any]:
+        """The attributes that one of the op's functions takes as keywords."""
+        return {name: getattr(self, name) for name in _KEYWORDS[function]}

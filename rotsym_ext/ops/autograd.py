@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import fallback
-from .library import FUSED, FUSED_BACKWARD, LIBRARY, ROTATE, ROTATE_BACKWARD, as_options, as_views
-from .options import Options, Views
+from .backends import fallback
+from .library import FUSED, FUSED_BACKWARD, LIBRARY, ROTATE, ROTATE_BACKWARD
+from .options import Options, Views, as_arguments, as_options, as_views
 from .torch_internals import below_autograd, in_forward_mode, in_func_transform
 
 
@@ -72,7 +72,7 @@ class Fused(_Function):
     @staticmethod
     def forward(options: Options, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         with below_autograd():
-            return FUSED(inputs, *options)
+            return FUSED(inputs, *as_arguments(options))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -96,7 +96,7 @@ class FusedBackward(_Function):
     @staticmethod
     def forward(options: Options, needed: Sequence[bool], indices: Tensor, grad: Tensor, *inputs: Tensor) -> Any:
         with below_autograd():
-            return tuple(FUSED_BACKWARD(grad, indices, inputs, needed, *options))
+            return tuple(FUSED_BACKWARD(grad, indices, inputs, needed, *as_arguments(options)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -8,8 +8,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..arguments import whole_number
 from .geometry import MAX_SIDE, canvas_size
-from .options import MAX_ANGLES, MAX_STRIDE, Options, Views, whole
+from .options import MAX_ANGLES, MAX_STRIDE, Options, Views
 
 MAX_LAYERS = 4096
 MAX_KERNEL = 255
@@ -58,7 +59,7 @@ def check_tensors(inputs: Sequence[Tensor]) -> None:
             raise ValueError(f"{name} must be on the images' device {device}, got {tensor.device}")
 
 
-def check_images(shape: Shape, views: Views | Options) -> None:
+def check_images(shape: Shape, views: Views) -> None:
     if len(shape) != 4:
         hint = {2: "; use images[None, None]", 3: "; use images[:, None] for a batch of grey images"}
         raise ValueError(f"images must have shape (N, C, H, W), got {tuple(shape)}{hint.get(len(shape), '')}")
@@ -67,10 +68,10 @@ def check_images(shape: Shape, views: Views | Options) -> None:
     # A symbolic side is left to the kernels, which see the real one: a guard would limit exported programs.
     if any(isinstance(side, int) and side > MAX_SIDE for side in shape[2:]):
         raise ValueError(f"images may be at most {MAX_SIDE} pixels on a side, got {shape[2]}×{shape[3]}")
-    whole("the number of angles", len(views.angles), 1, MAX_ANGLES)
+    whole_number("the number of angles", len(views.angles), 1, MAX_ANGLES)
 
 
-def check_whole_canvas(height: int, width: int, views: Views | Options) -> None:
+def check_whole_canvas(height: int, width: int, views: Views) -> None:
     """For work on every pixel of the canvas, which a thin image would make vastly more than itself."""
     if not (isinstance(height, int) and isinstance(width, int)):
         return
@@ -86,14 +87,14 @@ def check_whole_canvas(height: int, width: int, views: Views | Options) -> None:
 
 def check_shapes(shapes: Sequence[Shape], options: Options) -> None:
     """The shapes of `join_inputs`, against each other and the options."""
-    if len(shapes) != 2 * whole("the number of layers", len(options.strides), 1, MAX_LAYERS) + 2:
+    if len(shapes) != 2 * whole_number("the number of layers", len(options.strides), 1, MAX_LAYERS) + 2:
         raise ValueError(f"{len(options.strides)} layers need images, a weight and a bias each, and a readout")
     images, weights, biases, readout = split_inputs(shapes)
-    check_images(images, options)
-    groups = whole("groups", options.groups, 1)
+    check_images(images, options.views)
+    groups = whole_number("groups", options.groups, 1)
     channels = images[1]
     for r, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        whole("a stride", options.strides[r], 1, MAX_STRIDE)
+        whole_number("a stride", options.strides[r], 1, MAX_STRIDE)
         if len(weight) != 4 or weight[2] != weight[3] or 0 in weight:
             raise ValueError(f"weights[{r}] must have shape (outputs, inputs, M, M), got {tuple(weight)}")
         if weight[1] != channels:
@@ -123,9 +124,9 @@ def _channel_mismatch(layer: int, weight: Shape, channels: int, images: Shape) -
 
 def check_bound(height: int, width: int, options: Options) -> None:
     """At least one position of the last map lies within the bound."""
-    needed = 2 * whole("bound", options.bound, 0) * math.prod(options.strides) + 1
-    if min(canvas_size(height, width, options)) >= needed:
+    needed = 2 * whole_number("bound", options.bound, 0) * math.prod(options.strides) + 1
+    if min(canvas_size(height, width, options.views)) >= needed:
         return
-    side = bisect.bisect_left(range(MAX_SIDE + 1), needed, lo=1, key=lambda s: canvas_size(s, s, options)[0])
+    side = bisect.bisect_left(range(MAX_SIDE + 1), needed, lo=1, key=lambda s: canvas_size(s, s, options.views)[0])
     fits = f"the smallest image that fits is {side}×{side}" if side <= MAX_SIDE else "no image is large enough"
     raise ValueError(f"bound={options.bound} leaves no position in a {height}×{width} image; {fits}")

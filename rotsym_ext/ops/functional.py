@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from . import autograd, reference
-from .back_ends import KERNELS, has_kernels
-from .checks import join_inputs
+from .backends import KERNELS, has_kernels
+from .checks import check_tensors, join_inputs
 from .library import FUSED, ROTATE
-from .options import Angles, Fill, Options, parse_options, parse_views
+from .options import Angles, Fill, Options, as_arguments, parse_options, parse_views
 from .reference import Maxima
 from .torch_internals import in_forward_mode, in_func_transform
 
@@ -40,9 +40,10 @@ def rotate(images: Tensor, angles: Angles = 8, *, flip: bool = False, expand: bo
     """
     if not isinstance(images, Tensor):
         raise TypeError(f"images must be a tensor, got {type(images).__name__}")
-    if _needs_plain_torch(images.device):
-        return reference.rotate(images, angles, flip=flip, expand=expand, fill=fill)
     views = parse_views(angles, flip, expand, fill)
+    if _needs_plain_torch(images.device):
+        check_tensors([images])
+        return reference.turn(images, views)
     return ROTATE(images, *views) if torch.compiler.is_compiling() else autograd.rotate(views, images)
 
 
@@ -78,7 +79,9 @@ def rotate_conv_max(
         dimension (view, row, column). The first of equal scores wins, and takes the whole gradient.
     """
     inputs = join_inputs(images, weights, biases, readout)
-    options = parse_options(parse_views(angles, flip, expand, fill), len(weights), bound, strides, groups, per_view)
+    options = parse_options(
+        len(weights), bound, strides, groups, per_view, angles=angles, flip=flip, expand=expand, fill=fill
+    )
     device = "cpu" if images.is_cpu else images.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         # Half-precision scores would tie and move the winners, so the op keeps float32 under autocast.
@@ -91,7 +94,9 @@ def rotate_conv_max(
 def _run(inputs: list[Tensor], options: Options) -> Maxima:
     if _needs_plain_torch(inputs[0].device):
         return reference.maxima(inputs, options)
-    return Maxima(*(FUSED(inputs, *options) if torch.compiler.is_compiling() else autograd.fused(options, inputs)))
+    return Maxima(
+        *(FUSED(inputs, *as_arguments(options)) if torch.compiler.is_compiling() else autograd.fused(options, inputs))
+    )
 
 
 def score_maps(
@@ -112,5 +117,7 @@ def score_maps(
     The op's `indices` index these maps. They are computed in plain PyTorch, and take its time and memory.
     """
     inputs = join_inputs(images, weights, biases, readout)
-    views = parse_views(angles, flip, expand, fill)
-    return reference.scores(inputs, parse_options(views, len(weights), 0, strides, groups, False))
+    options = parse_options(
+        len(weights), strides=strides, groups=groups, angles=angles, flip=flip, expand=expand, fill=fill
+    )
+    return reference.scores(inputs, options)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .options import Options, Views, check_finite
+from .options import Views, check_finite
 
 FRACTION_BITS = 45  # kFractionBits in csrc/core/geometry.h
 ONE = 1 << FRACTION_BITS
@@ -29,7 +29,7 @@ class Affine(NamedTuple):
         return Affine(size * ONE - 1 - self.origin, -self.per_row, -self.per_col)
 
 
-def canvas_size(height: int, width: int, views: Views | Options) -> tuple[int, int]:
+def canvas_size(height: int, width: int, views: Views) -> tuple[int, int]:
     """Rows and columns of each view. The sizes may be symbolic."""
     side = (height + width + abs(height - width)) // 2  # max() would make a compiled graph depend on which is larger
     if views.expand:
@@ -39,7 +39,7 @@ def canvas_size(height: int, width: int, views: Views | Options) -> tuple[int, i
     return side, side
 
 
-def view_maps(height: int, width: int, views: Views | Options) -> list[tuple[Affine, Affine]]:
+def view_maps(height: int, width: int, views: Views) -> list[tuple[Affine, Affine]]:
     """For each view, the maps from a canvas pixel to the image's row and column."""
     check_finite(views.angles)
     rows, cols = canvas_size(height, width, views)
@@ -65,7 +65,7 @@ def view_maps(height: int, width: int, views: Views | Options) -> list[tuple[Aff
     return maps
 
 
-def source_table(height: int, width: int, views: Views | Options, device: torch.device) -> torch.Tensor:
+def source_table(height: int, width: int, views: Views, device: torch.device) -> torch.Tensor:
     """(V, rows, cols) offsets into a flattened image; `height * width` stands for the fill value."""
     rows, cols = canvas_size(height, width, views)
     origin, per_row, per_col = torch.tensor(view_maps(height, width, views), device=device)[..., None, None].unbind(2)

@@ -9,22 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .back_ends import KERNELS, back_end
+from .backends import KERNELS, backend
 from .checks import check_shapes, check_tensors
-from .options import Options, Views
+from .options import Options, Views, as_options, as_views, schema
 from .plan import check_winners, checked_plan, turned_shape, values_shape
 
-_VIEWS = "float[] angles, bool flip, bool expand, float? fill"
-_OPTIONS = f"{_VIEWS}, int bound, int[] strides, int groups, bool per_view"
+_VIEWS, _OPTIONS = schema(Views), schema(Options)
 
 LIBRARY = torch.library.Library("rotsym_ext", "DEF")
-for _schema in (
+for _signature in (
     f"rotate(Tensor images, {_VIEWS}) -> Tensor",
     f"rotate_backward(Tensor grad, SymInt height, SymInt width, {_VIEWS}) -> Tensor",
     f"rotate_conv_max(Tensor[] inputs, {_OPTIONS}) -> (Tensor, Tensor)",
     f"rotate_conv_max_backward(Tensor grad, Tensor indices, Tensor[] inputs, bool[] needed, {_OPTIONS}) -> Tensor[]",
 ):
-    LIBRARY.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.define(_signature, tags=(torch.Tag.pt2_compliant_tag,))
 
 ROTATE = torch.ops.rotsym_ext.rotate.default
 ROTATE_BACKWARD = torch.ops.rotsym_ext.rotate_backward.default
@@ -32,18 +31,9 @@ FUSED = torch.ops.rotsym_ext.rotate_conv_max.default
 FUSED_BACKWARD = torch.ops.rotsym_ext.rotate_conv_max_backward.default
 
 
-def as_views(fields: Sequence[Any]) -> Views:
-    return Views(tuple(fields[0]), *fields[1:])
-
-
-def as_options(fields: Sequence[Any]) -> Options:
-    angles, flip, expand, fill, bound, strides, groups, per_view = fields
-    return Options(tuple(angles), flip, expand, fill, bound, tuple(strides), groups, per_view)
-
-
 def _rotate(images: Tensor, *fields: Any) -> Tensor:
     check_tensors([images])
-    return back_end(images.device).rotate(images, as_views(fields))
+    return backend(images.device).rotate(images, as_views(fields))
 
 
 def _rotate_backward(grad: Tensor, height: int, width: int, *fields: Any) -> Tensor:
@@ -51,12 +41,12 @@ def _rotate_backward(grad: Tensor, height: int, width: int, *fields: Any) -> Ten
     views, shape = as_views(fields), torch.Size([grad.shape[0], grad.shape[2], height, width])
     if grad.shape != turned_shape(shape, views):
         raise ValueError(f"expected a gradient of shape {turned_shape(shape, views)}, got {tuple(grad.shape)}")
-    return back_end(grad.device).rotate_backward(grad, shape, views)
+    return backend(grad.device).rotate_backward(grad, shape, views)
 
 
 def _forward(inputs: Sequence[Tensor], *fields: Any) -> tuple[Tensor, Tensor]:
     options = as_options(fields)
-    return back_end(inputs[0].device).forward(checked_plan(inputs, options), inputs, options)
+    return backend(inputs[0].device).forward(checked_plan(inputs, options), inputs, options)
 
 
 def _backward(
@@ -65,7 +55,7 @@ def _backward(
     options = as_options(fields)
     plan = checked_plan(inputs, options)
     check_winners(grad, indices, inputs, options)
-    return back_end(grad.device).backward(plan, grad, indices, inputs, needed, options)
+    return backend(grad.device).backward(plan, grad, indices, inputs, needed, options)
 
 
 for _key in map(str.upper, KERNELS):

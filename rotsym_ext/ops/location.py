@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..arguments import whole_number
 from .geometry import ONE, view_maps
-from .options import Angles, parse_strides, parse_views, whole
+from .options import Angles, parse_strides, parse_views
 
 
 class Location(NamedTuple):
@@ -38,8 +39,8 @@ def locate(
         raise ValueError(f"indices must be int64 of shape (..., 3), got {indices.dtype} of {tuple(indices.shape)}")
     if len(image_size) != 2:
         raise ValueError(f"image_size must be (height, width), got {tuple(image_size)}")
-    views = parse_views(angles, flip, expand, 0.0)
-    height, width = (whole("a side of image_size", side, 1) for side in image_size)
+    views = parse_views(angles, flip, expand)
+    height, width = (whole_number("a side of image_size", side, 1) for side in image_size)
     maps = torch.tensor(view_maps(height, width, views), dtype=torch.float64) / ONE
     view, centre = indices[..., 0].cpu(), indices[..., 1:].cpu().double()
     if ((view < 0) | (view >= len(maps))).any():

@@ -3,8 +3,10 @@
 import itertools
 import math
 import numbers
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ..arguments import whole_number
 
 MAX_ANGLES = 4096
 MAX_STRIDE = 1024
@@ -24,37 +26,56 @@ class Views(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The fields of `Views`, and then how the network runs on them."""
+    """The views, and how the network runs on them."""
 
-    angles: tuple[float, ...]
-    flip: bool
-    expand: bool
-    fill: float | None
+    views: Views
     bound: int
     strides: tuple[int, ...]
     groups: int
     per_view: bool
 
 
-def view_count(views: Views | Options) -> int:
+# The registered ops take each field as an argument. A new one needs a default there, for programs exported without it.
+_SCHEMA_TYPES = {
+    bool: "bool",
+    int: "int",
+    float | None: "float?",
+    tuple[int, ...]: "int[]",
+    tuple[float, ...]: "float[]",
+}
+
+
+def schema(kind: type[Views | Options]) -> str:
+    """The fields, as arguments in an op's schema."""
+    fields = kind.__annotations__.items()
+    return ", ".join(schema(Views) if hint is Views else f"{_SCHEMA_TYPES[hint]} {name}" for name, hint in fields)
+
+
+def as_arguments(options: Options) -> tuple[Any, ...]:
+    return (*options.views, *options[1:])
+
+
+def as_views(arguments: Sequence[Any]) -> Views:
+    return Views(*_hashable(arguments))
+
+
+def as_options(arguments: Sequence[Any]) -> Options:
+    """The inverse of `as_arguments`."""
+    count = len(Views._fields)
+    return Options(as_views(arguments[:count]), *_hashable(arguments[count:]))
+
+
+def _hashable(arguments: Sequence[Any]) -> list[Any]:
+    return [tuple(argument) if isinstance(argument, list) else argument for argument in arguments]
+
+
+def view_count(views: Views) -> int:
     return len(views.angles) * (2 if views.flip else 1)
-
-
-def whole(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
-    """`value` as an int, if it is a whole number from `least` to `most`."""
-    if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be a whole number, got {value!r}")
-        value = int(value)
-    if not least <= value <= most:
-        limit = f"at least {least}" if value < least else f"at most {most}"
-        raise ValueError(f"{name} must be {limit}, got {value}")
-    return value
 
 
 def _degrees(angles: Angles) -> tuple[float, ...]:
     if isinstance(angles, (int, numbers.Integral)):
-        count = whole("the number of angles", angles, 1, MAX_ANGLES)
+        count = whole_number("the number of angles", angles, 1, MAX_ANGLES)
         return tuple([360 * a / count for a in range(count)])
     if isinstance(angles, (str, bytes)) or not isinstance(angles, Iterable):
         raise TypeError(f"angles must be a count or a sequence of degrees, got {angles!r}")
@@ -64,12 +85,14 @@ def _degrees(angles: Angles) -> tuple[float, ...]:
     if len(listed) > MAX_ANGLES:
         raise ValueError(f"the number of angles must be at most {MAX_ANGLES}, got more")
     for angle in listed:
+        if isinstance(angle, (int, float)):  # the compiler's symbolic numbers too, which have no `ndim` to ask for
+            continue
         if isinstance(angle, (list, tuple)) or getattr(angle, "ndim", 0) > 0:
             raise ValueError(f"{_FLAT_ANGLES}; got {angle!r} as one of them")
     return tuple([float(angle) for angle in listed])
 
 
-def parse_views(angles: Angles, flip: bool, expand: bool, fill: Fill) -> Views:
+def parse_views(angles: Angles = 8, flip: bool = False, expand: bool = True, fill: Fill = 0.0) -> Views:
     if isinstance(fill, (float, numbers.Real)):
         return Views(_degrees(angles), bool(flip), bool(expand), float(fill))
     if isinstance(fill, str) and fill == "edge":
@@ -82,17 +105,27 @@ def parse_strides(strides: Iterable[int] | None, depth: int) -> tuple[int, ...]:
         return (1,) * depth
     if not isinstance(strides, Iterable):
         raise TypeError(f"strides must be a sequence with one stride per layer, got {strides!r}")
-    parsed = tuple([whole("a stride", stride, 1, MAX_STRIDE) for stride in strides])
+    parsed = tuple([whole_number("a stride", stride, 1, MAX_STRIDE) for stride in strides])
     if len(parsed) != depth:
         raise ValueError(f"expected one stride for each of the {depth} layers, got {len(parsed)}")
     return parsed
 
 
 def parse_options(
-    views: Views, depth: int, bound: int, strides: Iterable[int] | None, groups: int, per_view: bool
+    depth: int,
+    bound: int = 0,
+    strides: Iterable[int] | None = None,
+    groups: int = 1,
+    per_view: bool = False,
+    **views: Any,
 ) -> Options:
+    """From the keywords of `rotate_conv_max`, for a network of `depth` layers."""
     return Options(
-        *views, whole("bound", bound, 0), parse_strides(strides, depth), whole("groups", groups, 1), bool(per_view)
+        parse_views(**views),
+        whole_number("bound", bound, 0),
+        parse_strides(strides, depth),
+        whole_number("groups", groups, 1),
+        bool(per_view),
     )
 
 

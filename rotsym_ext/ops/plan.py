@@ -13,7 +13,7 @@ from .options import Options, Views, view_count
 
 
 @functools.lru_cache(maxsize=64)
-def native_views(shape: torch.Size, views: Views | Options) -> tuple[_native.Canvas, list[_native.View]]:
+def native_views(shape: torch.Size, views: Views) -> tuple[_native.Canvas, list[_native.View]]:
     check_images(shape, views)
     _, channels, height, width = shape
     maps = [_native.View(*row, *col) for row, col in view_maps(height, width, views)]
@@ -24,10 +24,10 @@ def native_views(shape: torch.Size, views: Views | Options) -> tuple[_native.Can
 def _plan(shapes: tuple[torch.Size, ...], options: Options) -> _native.Plan:
     check_shapes(shapes, options)
     images, weights, _, readout = split_inputs(shapes)
-    canvas, views = native_views(images, options)
+    canvas, views = native_views(images, options.views)
     check_bound(images[2], images[3], options)
-    if options.fill is None:  # otherwise the kernels skip the blank canvas
-        check_whole_canvas(images[2], images[3], options)
+    if options.views.fill is None:  # otherwise the kernels skip the blank canvas
+        check_whole_canvas(images[2], images[3], options.views)
     groups = options.groups
     layers = [
         _native.Layer(inputs, outputs // groups, size, stride)
@@ -52,7 +52,7 @@ def turned_shape(shape: Sequence[int], views: Views) -> tuple[int, ...]:
 
 def values_shape(inputs: Sequence[Tensor], options: Options) -> tuple[int, ...]:
     batch, heads = inputs[0].shape[0], inputs[-1].shape[0]
-    return (batch, view_count(options), heads) if options.per_view else (batch, heads)
+    return (batch, view_count(options.views), heads) if options.per_view else (batch, heads)
 
 
 def check_winners(grad: Tensor, indices: Tensor, inputs: Sequence[Tensor], options: Options) -> None:

@@ -1,7 +1,7 @@
 """The ops in plain PyTorch: their definition, and their path on devices without kernels and in ONNX."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from .checks import (
     split_inputs,
 )
 from .geometry import source_table
-from .options import Angles, Fill, Options, Views, parse_options, parse_views
+from .options import Angles, Options, Views, parse_options, parse_views
 
 
 class Maxima(NamedTuple):
@@ -27,7 +27,7 @@ class Maxima(NamedTuple):
     indices: Tensor
 
 
-def turn(images: Tensor, views: Views | Options) -> Tensor:
+def turn(images: Tensor, views: Views) -> Tensor:
     """(N, V, C, rows, cols)"""
     check_images(images.shape, views)
     height, width = int(images.shape[2]), int(images.shape[3])
@@ -42,7 +42,7 @@ def scores(inputs: Sequence[Tensor], options: Options) -> Tensor:
     check_tensors(inputs)
     check_shapes([tensor.shape for tensor in inputs], options)
     images, weights, biases, readout = split_inputs(inputs)
-    views = turn(images, options)
+    views = turn(images, options.views)
     maps = views.flatten(0, 1)
     for layer, (weight, bias, stride) in enumerate(zip(weights, biases, options.strides, strict=True)):
         size = weight.shape[-1]
@@ -74,28 +74,14 @@ def values_at(inputs: Sequence[Tensor], indices: Tensor, options: Options) -> Te
     return maps.flatten(2).gather(2, flat[..., None])[..., 0]
 
 
-def rotate(images: Tensor, angles: Angles = 8, *, flip: bool = False, expand: bool = True, fill: Fill = 0.0) -> Tensor:
-    """The twin of `rotsym_ext.rotate`."""
+def rotate(images: Tensor, angles: Angles = 8, **options: Any) -> Tensor:
+    """The twin of `rotsym_ext.rotate`, with the same options."""
     check_tensors([images])
-    return turn(images, parse_views(angles, flip, expand, fill))
+    return turn(images, parse_views(angles, **options))
 
 
 def rotate_conv_max(
-    images: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    readout: Tensor,
-    *,
-    angles: Angles = 8,
-    flip: bool = False,
-    expand: bool = True,
-    fill: Fill = 0.0,
-    bound: int = 0,
-    strides: Iterable[int] | None = None,
-    groups: int = 1,
-    per_view: bool = False,
+    images: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], readout: Tensor, **options: Any
 ) -> Maxima:
-    """The twin of `rotsym_ext.rotate_conv_max`."""
-    inputs = join_inputs(images, weights, biases, readout)
-    views = parse_views(angles, flip, expand, fill)
-    return maxima(inputs, parse_options(views, len(weights), bound, strides, groups, per_view))
+    """The twin of `rotsym_ext.rotate_conv_max`, with the same options."""
+    return maxima(join_inputs(images, weights, biases, readout), parse_options(len(weights), **options))

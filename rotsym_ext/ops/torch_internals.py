@@ -28,9 +28,8 @@ in_func_transform = _find("_C._are_functorch_transforms_active", lambda: True)
 # Unlike conv2d, this takes as arguments the flags that are otherwise the whole process's.
 convolution = _find("_convolution", None)
 # The address of the C function that runs a loop on torch's threads. `_C` is linked against the library that holds it.
-PARALLEL_FOR = ctypes.cast(
-    _find("torch_parallel_for", 0, ctypes.CDLL(_find("_C.__file__", None))), ctypes.c_void_p
-).value
+_extension = ctypes.CDLL(_find("_C.__file__", None))
+PARALLEL_FOR = ctypes.cast(_find("torch_parallel_for", 0, _extension), ctypes.c_void_p).value or 0
 _find("autograd.forward_ad._current_level", None)
 
 

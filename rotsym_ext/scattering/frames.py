@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..ops.options import whole
+from ..arguments import whole_number
 from .grids import Shape, check_shape, frequencies, grid_dims, reflected
 from .splines import partition
 
@@ -103,7 +103,7 @@ def largest_scale(shape: Sequence[int]) -> int:
 
 
 def check_scales(scales: int, shape: Shape) -> int:
-    scales = whole("scales", scales, 1, 2**28)
+    scales = whole_number("scales", scales, 1, 2**28)
     if scales > largest_scale(shape):
         raise ValueError(
             f"scales={scales} is too large for a grid of {'×'.join(map(str, shape))}: "
@@ -135,8 +135,8 @@ def spline_frame(
         tight: take the square root of every filter, so that A = B = 1 and no layer loses energy.
     """
     shape = check_shape(shape)
-    degree = whole("degree", degree, 0, MAX_DEGREE)
-    orientations = whole("orientations", orientations, 1, MAX_BANDS)
+    degree = whole_number("degree", degree, 0, MAX_DEGREE)
+    orientations = whole_number("orientations", orientations, 1, MAX_BANDS)
     if layout is None:
         layout = "polar" if len(shape) == 2 else "uniform"
     if layout not in ("polar", "uniform"):
@@ -200,7 +200,7 @@ def _in_double(filters: Tensor) -> Tensor:
 
 
 def _check_size(bands: int, shape: Shape) -> None:
-    whole("the number of bands", bands, 1, MAX_BANDS)
+    whole_number("the number of bands", bands, 1, MAX_BANDS)
     if bands * math.prod(shape) > MAX_FILTER_VALUES:
         raise ValueError(
             f"{bands} bands on a grid of {shape} are {bands * math.prod(shape):,} values, "

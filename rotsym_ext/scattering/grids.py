@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..ops.options import whole
+from ..arguments import whole_number
 
 Shape = tuple[int, ...]
 
@@ -15,7 +15,7 @@ def check_shape(shape: int | Sequence[int]) -> Shape:
     sides = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     if len(sides) not in (1, 2):
         raise ValueError(f"a grid has one or two dimensions, got the shape {sides}")
-    return tuple(whole("each side of the grid", side, 1, 2**28) for side in sides)
+    return tuple(whole_number("each side of the grid", side, 1, 2**28) for side in sides)
 
 
 def check_signals(signals: Tensor, shape: Shape, *, batched: bool) -> None:

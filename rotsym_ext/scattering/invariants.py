@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..ops.options import whole
+from ..arguments import whole_number
 from .frames import Frame, check_scales, spline_frame
 from .grids import check_shape, check_signals
 from .splines import partition
@@ -75,7 +75,7 @@ class ImageScattering(nn.Module):
         leaders = [path for path in paths if not (invariant and path and path[0] % orientations)]
         self.layers = [len(path) for path in leaders]
         turns = range(orientations if invariant else 1)
-        weights, steady = self._weights(frame, orientations, whole("rings", rings, 1, 64))
+        weights, steady = self._weights(frame, orientations, whole_number("rings", rings, 1, 64))
         tables = {
             "blocks": torch.tensor([[moved(path, 1, turn) for turn in turns] for path in leaders]),
             "mirrored": torch.tensor([moved(path, -1, 0) for path in paths]),

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..ops.options import whole
+from ..arguments import whole_number
 from .frames import ROUNDING, Frame
 from .grids import Shape, check_signals, grid_dims, reflected, widened
 from .nonlinearities import ENVELOPES, NONLINEARITIES, POOLINGS, modulus, pool
@@ -75,10 +75,10 @@ class Scattering(nn.Module):
         if not oversampling >= 1:
             raise ValueError(f"oversampling must be at least 1, got {oversampling!r}")
         self.shape = frame.shape
-        self.depth = whole("depth", depth, 0, MAX_DEPTH)
+        self.depth = whole_number("depth", depth, 0, MAX_DEPTH)
         self.nonlinearity = nonlinearity if callable(nonlinearity) else NONLINEARITIES[nonlinearity]
         self.pooling = pooling
-        self.pool_size = whole("pool_size", pool_size, 1, min(self.shape)) if pooling else pool_size
+        self.pool_size = whole_number("pool_size", pool_size, 1, min(self.shape)) if pooling else pool_size
 
         every = paths == "all"
         subsample = not every if subsample is None else subsample

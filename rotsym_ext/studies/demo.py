@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 from torch import Tensor
 
+from ..arguments import whole_number
 from ..data.mnist import SIDE, load_mnist_rot
 from ..files import StrPath
 from ..learn.training import error_rate, predict, resolve_device, squared_error, train
 from ..nn import RotateConvMax
-from ..ops.options import whole
 from ..outputs import check_figure_path
 from .figures import save_figure
 from .paper import DIGITS, RECIPE, Candidate, published
@@ -50,7 +50,7 @@ def run_demo(
     device: str | torch.device | None = None,
 ) -> Demo:
     """Train on squares, or on rotated 4 against 9 if `mnist` is given, and save a picture of test images."""
-    whole("seed", seed, 0, MAX_SEED)
+    whole_number("seed", seed, 0, MAX_SEED)
     recipe = RECIPE if epochs is None else replace(RECIPE, epochs=epochs)
     check_figure_path(picture)
     device = resolve_device(device)

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..arguments import whole_number
 from ..data.hierarchical import HierarchicalModel
 from ..data.squares import check_size
 from ..files import StrPath
 from ..learn.training import Recipe, default_device, error_rate, predict, squared_error, train
-from ..ops.options import whole
 from .paper import TEST_IMAGES
 from .plots import save_rate_plot
 from .runs import MAX_SEED, Record, complete, run_seed, spread, write_report
@@ -45,8 +45,8 @@ def measure_rate(
         (side, size): theorem_architecture(size, level, side, smoothness=smoothness, depth_constant=depth_constant)
         for side, size in product(sides, sizes)
     }
-    check_size(max(sizes[-1], whole("test_images", test_images, 1)), sides[-1])
-    runs, seed = whole("runs", runs, 1), whole("seed", seed, 0, MAX_SEED)
+    check_size(max(sizes[-1], whole_number("test_images", test_images, 1)), sides[-1])
+    runs, seed = whole_number("runs", runs, 1), whole_number("seed", seed, 0, MAX_SEED)
     settings = {"data": "hierarchical model", "test_images": test_images, "resolutions": sides, "samples": sizes}
     settings |= {"level": level, "smoothness": smoothness, "depth_constant": depth_constant, "seed": seed}
     settings |= asdict(recipe)

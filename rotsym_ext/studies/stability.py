@@ -11,9 +11,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..arguments import whole_number
 from ..data.warp import turn
 from ..learn.arrays import as_images
-from ..ops.options import whole
 from ..progress import track
 from ..scattering import Stability, deform, jacobian_norm, random_field
 from ..scattering.deformations import MAX_JACOBIAN
@@ -57,7 +57,7 @@ def stability_report(classifier: Any, X: ArrayLike, *, angles: int = 72, seed: i
     The images are turned in `angles` equal steps to 360°, and deformed by random smooth fields whose size doubles for
     as long as their Jacobians stay within 1/2.
     """
-    angles = whole("angles", angles, 1, MAX_ANGLES)
+    angles = whole_number("angles", angles, 1, MAX_ANGLES)
     images = torch.from_numpy(as_images(X)[0].astype(np.float32, order="C"))
     layout = np.shape(X)[1:]
     batches = images.split(max(1, _BATCH_VALUES // images[0].numel()))

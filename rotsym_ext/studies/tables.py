@@ -8,11 +8,11 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from ..arguments import whole_number
 from ..data.hierarchical import level_bound
 from ..data.mnist import SIDE, load_mnist_rot
 from ..files import StrPath
 from ..learn.training import Recipe, default_device, error_rate, predict, select_model
-from ..ops.options import whole
 from .paper import DIGITS, MODELS, RECIPE, TEST_IMAGES, candidates, published
 from .plots import save_box_plot
 from .runs import MAX_SEED, Record, complete, run_seed, spread, write_report
@@ -40,7 +40,7 @@ def reproduce_squares(
     jobs: int | None = None,
 ) -> Record:
     """Run or resume Table 1 in `directory`, and return what its results.json holds."""
-    source = Squares(whole("test_images", test_images, 1))
+    source = Squares(whole_number("test_images", test_images, 1))
     return _reproduce(Path(directory), source, resolutions, samples, models, runs, seed, recipe, jobs)
 
 
@@ -117,14 +117,14 @@ def _reproduce(
 ) -> Record:
     names = sorted({model.lower() for model in models})
     largest = max((candidate.level for model in names for candidate in candidates(model)), default=1)
-    sides = sorted({whole("resolution", side, least=2 * level_bound(largest) + 1) for side in resolutions})
-    sizes = sorted({whole("samples", size, least=2) for size in samples})
+    sides = sorted({whole_number("resolution", side, least=2 * level_bound(largest) + 1) for side in resolutions})
+    sizes = sorted({whole_number("samples", size, least=2) for size in samples})
     cells = [Cell(*values) for values in product(sides, sizes, names)]
     if not cells:
         raise ValueError("expected at least one resolution, one sample size and one model")
     for cell in cells:
         source.check(cell.resolution, cell.samples)
-    runs, seed = whole("runs", runs, 1), whole("seed", seed, 0, MAX_SEED)
+    runs, seed = whole_number("runs", runs, 1), whole_number("seed", seed, 0, MAX_SEED)
     # The number of runs is no setting, so that a study can be extended.
     settings = {"data": source.description, **source.identity, "resolutions": sides, "samples": sizes}
     settings |= {"models": names, "seed": seed, **asdict(recipe)}

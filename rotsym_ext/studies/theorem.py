@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ..arguments import whole_number
 from ..data.hierarchical import MAX_LEVEL, level_bound
 from ..nn import DenseHeadCNN
-from ..ops.options import whole
 
 MAX_LAYERS = 100_000
 MAX_WEIGHTS = 2**30
@@ -50,10 +50,10 @@ def theorem_architecture(
     `smoothness` is the paper's p and `scaling` its c. `depth_constant` and `extra_channels` are its c1 and c2,
     which the theorem only asks to be large enough.
     """
-    whole("samples", samples, 1)
-    whole("extra_channels", extra_channels, least=0)
-    whole("level", level, 1, MAX_LEVEL)
-    whole(f"the resolution for level {level}", resolution, least=2**level + 2 * level - 1)
+    whole_number("samples", samples, 1)
+    whole_number("extra_channels", extra_channels, least=0)
+    whole_number("level", level, 1, MAX_LEVEL)
+    whole_number(f"the resolution for level {level}", resolution, least=2**level + 2 * level - 1)
     if not (1 <= smoothness < math.inf and 1 < scaling < math.inf and 0 < depth_constant < math.inf):
         raise ValueError(
             "expected finite smoothness >= 1, scaling > 1 and depth_constant > 0, "

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _native
-from . import cuda_cudnn
-from .cpu import addresses, dense, empty_gradients, narrowed
-from .cuda_device import Gpu, gpu_at
-from .options import Options, Views
-from .plan import native_views, turned_shape, values_shape
+from ... import _native
+from ..options import Options, Views
+from ..plan import native_views, turned_shape, values_shape
+from . import cudnn
+from .buffers import addresses, dense, empty_gradients, narrowed
+from .gpu import Gpu, gpu_at
 
 
 def forward(
@@ -24,7 +24,7 @@ def forward(
         return narrowed(values, inputs[0].dtype), indices
     schedule = gpu.forward_schedule(plan, images)
     if schedule is None:
-        cuda_cudnn.forward(plan, data, values, indices, options, gpu)
+        cudnn.forward(plan, data, values, indices, options, gpu)
     else:
         workspace = images.new_empty(schedule.workspace_bytes, dtype=torch.uint8)
         gpu.launch(gpu.kernels.forward, images, schedule, addresses(data), *addresses([values, indices, workspace]))

@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _native
-from . import torch_internals
-from .checks import split_inputs
-from .cpu import addresses
-from .cuda_device import Gpu
-from .options import Options, view_count
+from ... import _native
+from .. import torch_internals
+from ..checks import split_inputs
+from ..options import Options, view_count
+from .buffers import addresses
+from .gpu import Gpu
 
 CHUNK_BYTES = 1 << 27  # of the largest map
 QUAD = 4  # kQuad in csrc/cuda/layout.h
@@ -96,7 +96,7 @@ def forward(
     plan: _native.Plan, inputs: Sequence[Tensor], values: Tensor, indices: Tensor, options: Options, gpu: Gpu
 ) -> None:
     """Fills `values` and `indices`."""
-    kernels, groups, view_total = gpu.kernels, options.groups, view_count(options)
+    kernels, groups, view_total = gpu.kernels, options.groups, view_count(options.views)
     images, weights, biases, readout = split_inputs(padded := _padded(inputs, groups))
     doubles, channels = images.dtype is torch.float64, weights[0].shape[1]
     tf32 = gpu.uses_tf32(plan, images)

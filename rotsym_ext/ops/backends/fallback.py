@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from .. import _native
-from . import reference
-from .cpu import dense, narrowed
-from .options import Options, Views
+from ... import _native
+from .. import reference
+from ..options import Options, Views
+from .buffers import dense, narrowed
 
 
 @contextmanager

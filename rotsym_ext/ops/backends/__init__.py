@@ -6,10 +6,10 @@ from types import ModuleType
 
 import torch
 
-from .. import _native
+from ... import _native
+from ..torch_internals import MISSING, constant_under_compile
 from . import cpu, cuda, fallback
-from .cuda_device import gpu_at
-from .torch_internals import MISSING, constant_under_compile
+from .gpu import gpu_at
 
 KERNELS = {"cpu": cpu, "cuda": cuda}  # the devices for which the ops are registered
 
@@ -43,7 +43,7 @@ def _warn_once(obstacle: str) -> None:
 
 
 @functools.cache
-def back_end(device: torch.device) -> ModuleType:
+def backend(device: torch.device) -> ModuleType:
     if device.type not in KERNELS:
         return fallback
     if obstacle := _obstacle(device):
@@ -54,4 +54,4 @@ def back_end(device: torch.device) -> ModuleType:
 
 @constant_under_compile
 def has_kernels(device: torch.device) -> bool:
-    return back_end(device) is not fallback
+    return backend(device) is not fallback

@@ -1,48 +1,23 @@
 """Calls into the CPU kernels, which run on torch's own threads."""
 
-import ctypes
 import os
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .. import _native
-from .options import Options, Views
-from .plan import native_views, turned_shape, values_shape
-
-_PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
-_HALVES = (torch.float16, torch.bfloat16)
+from ... import _native
+from ..options import Options, Views
+from ..plan import native_views, turned_shape, values_shape
+from ..torch_internals import PARALLEL_FOR
+from .buffers import addresses, dense, empty_gradients, narrowed
 
 if _target := os.environ.get("ROTSYM_CPU_TARGET"):
     _native.set_cpu_target(_target)
 
 
-def dense(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Contiguous float32 or float64. The caller keeps them alive while native code runs."""
-    if tensors[0].dtype in _HALVES:
-        tensors = [tensor.float() for tensor in tensors]
-    return [tensor.contiguous() for tensor in tensors]
-
-
-def addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-def empty_gradients(data: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
-    return [
-        torch.empty_like(tensor, memory_format=torch.contiguous_format) if need else None
-        for tensor, need in zip(data, needed, strict=True)
-    ]
-
-
 def runner(data: Tensor) -> _native.CpuRunner:
-    assert _PARALLEL_FOR is not None
-    return _native.CpuRunner(_PARALLEL_FOR, torch.get_num_threads(), data.dtype is torch.float64)
-
-
-def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
-    return result.to(dtype) if dtype in _HALVES else result
+    return _native.CpuRunner(PARALLEL_FOR, torch.get_num_threads(), data.dtype is torch.float64)
 
 
 def forward(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:

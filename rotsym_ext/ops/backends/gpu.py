@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _native
+from ... import _native
 
 
 @dataclass(frozen=True, eq=False)
