@@ -1,5 +1,6 @@
 """Seeded inputs that strain the rounding of the op, and a float64 model of what rounding they allow."""
 
+import math
 import random
 
 import torch
@@ -50,6 +51,8 @@ def straining_case(seed, dtype):
         "strides": [rng.choice([1, 1, 1, 2]) for _ in range(depth)],
         "per_view": rng.random() < 0.4,
     }
+    if side <= 2 * math.prod(options["strides"]):
+        options["bound"] = 0
     channels = tuple(rng.choice([2, 4, 7, 16]) for _ in range(depth))
     kernels = tuple(rng.choice([2, 3, 3, 4, 5, 7]) for _ in range(depth))
     shape = (rng.choice([1, 2, 5]), rng.choice([1, 1, 3]), side, side + rng.choice([0, 5]))
