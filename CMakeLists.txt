@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(rotsym_ext LANGUAGES CXX)
 
-option(ROTSYM_NATIVE "Build the CUDA kernels only for a visible GPU" OFF)
+option(ROTSYM_NATIVE "Build only what this machine runs: its best instruction set, and CUDA only for a visible GPU" OFF)
 option(ROTSYM_SANITIZE "Build the CPU code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -30,14 +30,18 @@ target_compile_definitions(_native PRIVATE ROTSYM_COMPILER="${CMAKE_CXX_COMPILER
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/rotsym_ext")
 install(TARGETS _native LIBRARY DESTINATION rotsym_ext)
 
+# The arguments after the name are CPU features, as the compiler's -m options spell them.
 function(add_cpu_target name)
+  list(TRANSFORM ARGN PREPEND -m OUTPUT_VARIABLE features)
+  string(TOUPPER ${name} macro)
+  set_property(SOURCE csrc/cpu/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS ROTSYM_WITH_${macro})
   foreach(real float double)
     set(main ${name}_${real})
     set(twin ${main}_one_lane)
     foreach(target ${main} ${twin})
       add_library(${target} OBJECT csrc/cpu/target.cpp)
       target_compile_definitions(${target} PRIVATE ROTSYM_TARGET=${target} ROTSYM_REAL=${real})
-      target_compile_options(${target} PRIVATE -ffp-contract=fast -fno-trapping-math ${ARGN})
+      target_compile_options(${target} PRIVATE -ffp-contract=fast -fno-trapping-math ${features})
       target_link_libraries(_native PRIVATE ${target})
     endforeach()
     target_compile_definitions(${main} PRIVATE ROTSYM_TWIN=${twin})
@@ -46,11 +50,33 @@ function(add_cpu_target name)
 endfunction()
 
 # The order matters: of inline code that targets share, the linker keeps the first copy, which must run anywhere.
-add_cpu_target(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_compile_definitions(_native PRIVATE ROTSYM_X86)
-  add_cpu_target(avx2 -mavx2 -mfma)
-  add_cpu_target(avx512 -mavx2 -mfma -mavx512f -mavx512dq -mavx512vl -mavx512bw)
+set(cpu_targets baseline)
+# Ask the compiler: CMAKE_SYSTEM_PROCESSOR is CMake's own, which differs under Rosetta or CMAKE_OSX_ARCHITECTURES.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" compiles_for_x86)
+if(compiles_for_x86)
+  list(APPEND cpu_targets avx2 avx512)
+  set(avx2_features avx2 fma)
+  set(avx512_features ${avx2_features} avx512f avx512dq avx512vl avx512bw)
 endif()
+
+if(ROTSYM_NATIVE)
+  include(CheckCXXSourceRuns)
+  foreach(name ${cpu_targets})
+    list(TRANSFORM ${name}_features REPLACE "(.+)" " && __builtin_cpu_supports(\"\\1\")" OUTPUT_VARIABLE conditions)
+    string(JOIN "" supported true ${conditions})
+    unset(runs_${name} CACHE)  # the folder may be shared with another machine
+    check_cxx_source_runs("int main() { return !(${supported}); }" runs_${name})
+    if(runs_${name})
+      set(cpu_targets ${name})
+    endif()
+  endforeach()
+endif()
+
+foreach(name ${cpu_targets})
+  add_cpu_target(${name} ${${name}_features})
+endforeach()
+list(JOIN cpu_targets " " cpu_target_names)
+message(STATUS "Building CPU kernels for ${cpu_target_names}")
 
 include(csrc/cuda/cuda.cmake OPTIONAL)

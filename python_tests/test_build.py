@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import rotsym_ext as rs
+
 ROOT = Path(__file__).parents[1]
 VERSION = re.search(r"torch==([\d.]+)", (ROOT / "Makefile").read_text())[1]
 CPU_BUILD = f"{VERSION}+cpu"
@@ -88,3 +90,16 @@ def test_the_demo_leaves_a_complete_build_complete(make, tmp_path):
     commands = make("--dry-run", "demo")
     assert "cmake --build" in commands
     assert "ROTSYM_NATIVE" not in commands
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_a_native_build_holds_the_best_instruction_set_and_a_later_one_holds_all(tmp_path):
+    def configure(native):
+        options = [f"-DROTSYM_NATIVE={native}", "-DROTSYM_CUDA=off", f"-DPython_EXECUTABLE={sys.executable}"]
+        messages = subprocess.check_output(["cmake", "-S", ROOT, "-B", tmp_path, *options], text=True)
+        return re.search("Building CPU kernels for (.+)", messages)[1].split()
+
+    runnable = [name.replace("neon", "baseline") for name in reversed(rs.build_info()["cpu_targets"])]
+    assert configure("ON") == runnable[-1:]
+    # This fails too if the tests run on a native build, which would leave the other instruction sets untested.
+    assert configure("OFF")[: len(runnable)] == runnable

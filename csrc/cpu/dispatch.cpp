@@ -27,19 +27,22 @@ struct Target {
 const std::vector<Target>& targets() {
   static const std::vector<Target> runnable = [] {
     std::vector<Target> found;
-#ifdef ROTSYM_X86
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
-        found.push_back({"avx512", &avx512_float::kKernels, &avx512_double::kKernels});
+#ifdef ROTSYM_WITH_AVX512
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("avx512f") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
+      found.push_back({"avx512", &avx512_float::kKernels, &avx512_double::kKernels});
+#endif
+#ifdef ROTSYM_WITH_AVX2
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
       found.push_back({"avx2", &avx2_float::kKernels, &avx2_double::kKernels});
-    }
 #endif
 #ifdef __aarch64__
     found.push_back({"neon", &baseline_float::kKernels, &baseline_double::kKernels});
-#else
+#elif defined(ROTSYM_WITH_BASELINE)
     found.push_back({"baseline", &baseline_float::kKernels, &baseline_double::kKernels});
 #endif
+    if (found.empty())
+      throw std::runtime_error("rotsym_ext was built for another CPU; `make kernels` builds it for every CPU");
     return found;
   }();
   return runnable;
@@ -63,7 +66,8 @@ void set_cpu_target(const std::string& name) {
     if (name == targets()[i].name) return chosen.store(i);
     known += (i ? ", " : "") + std::string(targets()[i].name);
   }
-  throw std::invalid_argument("the CPU target must be one that this machine runs (" + known + "), got '" + name + "'");
+  throw std::invalid_argument("the CPU target must be one that this build holds and this machine runs (" + known +
+                              "), got '" + name + "'");
 }
 
 const Kernels& cpu_kernels(bool doubles) {
