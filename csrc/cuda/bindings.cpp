@@ -3,8 +3,11 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <cstring>
+#include <functional>
 
 #include "cuda/kernels.h"
+#include "cuda/planner/cost.h"
 
 namespace py = pybind11;
 
@@ -77,7 +80,42 @@ void bind_schedules(py::module_& module) {
   module.def("schedule_forward", &schedule_forward);
   module.def("schedule_backward", &schedule_backward);
   module.def("uses_tf32", &uses_tf32);
-  module.def("cudnn_clocks", &cudnn_cycles);
+  module.def("cudnn_clocks", [](const Plan& plan, const Request& request) { return cudnn_cycles(plan, request); });
+}
+
+// Calls that the cost model can estimate again and again, without planning them anew.
+struct CostSamples {
+  std::vector<std::function<double(const Coefficients&)>> estimates;
+};
+
+// For benchmarks/op/fit_gpu_cost.py: the estimates under other coefficients, given in the order of their declaration.
+void bind_cost_model(py::module_& module) {
+  using Values = std::array<double, sizeof(Coefficients) / sizeof(double)>;
+  static_assert(sizeof(Values) == sizeof(Coefficients));
+  static const auto coefficients = [](const Values& values) {
+    Coefficients c;
+    std::memcpy(static_cast<void*>(&c), &values, sizeof c);
+    return c;
+  };
+  const Coefficients defaults;
+  Values values;
+  std::memcpy(&values, &defaults, sizeof values);
+  module.attr("COEFFICIENTS") = values;
+  py::class_<CostSamples>(module, "CostSamples", py::module_local())
+      .def(py::init())
+      .def("add_schedule",
+           [](CostSamples& all, const Schedule& schedule) {
+             all.estimates.push_back([=](const Coefficients& c) { return estimate_cycles(schedule, c); });
+           })
+      .def("add_cudnn",
+           [](CostSamples& all, const Plan& plan, const Request& request) {
+             all.estimates.push_back([=](const Coefficients& c) { return cudnn_cycles(plan, request, c); });
+           })
+      .def("cycles", [](const CostSamples& all, const Values& values) {
+        std::vector<double> cycles;
+        for (const auto& estimate : all.estimates) cycles.push_back(estimate(coefficients(values)));
+        return cycles;
+      });
 }
 
 void bind_launches(py::module_& module) {
@@ -119,6 +157,7 @@ void bind_cudnn_route(py::module_& module) {
   py::class_<Box>(module, "Window", py::module_local()).def_property_readonly("shape", [](const Box& box) {
     return Pair{box.rows.size(), box.cols.size()};
   });
+  module.attr("QUAD") = kQuad;
   module.def("last_map", [](const Plan& plan) { return Pair{plan.maps.back().rows, plan.maps.back().cols}; });
   module.def("band", &band);
   module.def("turn", [](const Plan& plan, bool doubles, int64_t count, Pair views, const Box& box, uintptr_t images,
@@ -159,6 +198,7 @@ void bind_cuda(py::module_& parent) {
   parent.attr("cuda_architectures") = ROTSYM_CUDA_ARCHITECTURES;
   py::module_ module = parent.def_submodule("cuda");
   bind_schedules(module);
+  bind_cost_model(module);
   bind_launches(module);
   bind_cudnn_route(module);
 }

@@ -22,7 +22,7 @@ if("$ENV{ROTSYM_FORBID_SPILLS}")
 endif()
 set_target_properties(cuda_kernels PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 
-target_sources(_native PRIVATE csrc/cuda/bindings.cpp csrc/cuda/planner/schedule.cpp)
+target_sources(_native PRIVATE csrc/cuda/bindings.cpp csrc/cuda/planner/schedule.cpp csrc/cuda/planner/cost.cpp)
 set_source_files_properties(csrc/cuda/planner/schedule.cpp PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)
 target_compile_definitions(_native PRIVATE ROTSYM_WITH_CUDA ROTSYM_CUDA_ARCHITECTURES="${cuda_code_names}")
 target_link_libraries(_native PRIVATE cuda_kernels)

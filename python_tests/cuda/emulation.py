@@ -50,7 +50,7 @@ def build(sanitize=False, mutant=None):
     units = [
         (SHIM / "module.cpp", ["-O0", *PYTHON]),
         (SHIM / "runtime.cpp", ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]),
-        (SOURCES / "cuda/planner/schedule.cpp", ["-O1"]),
+        *((path, ["-O1"]) for path in sorted(SOURCES.glob("cuda/planner/*.cpp"))),
         (SOURCES / "cuda/fused/forward.cu", [*kernel, *([f"-I{mutant}"] if mutant else [])]),
         *((path, kernel) for path in sorted(SOURCES.glob("cuda/*/*.cu")) if path.stem not in ("forward", "device")),
     ]

@@ -2,6 +2,7 @@
 #include "cuda/planner/schedule.h"
 
 #include <climits>
+#include <cmath>
 #include <stdexcept>
 
 #include "cuda/planner/cost.h"
@@ -66,6 +67,8 @@ class Planner {
     trial_ = {};
     trial_.request = request;
     trial_.layers = layers_;
+    trial_.tile_outputs.resize(layers_.size());
+    trial_.backward = backward;
     trial_.problem = {plan.results(), plan.canvas, plan.depth(), plan.scored()};
   }
 
@@ -126,132 +129,95 @@ class Planner {
     trial_.partial_size = checked_int(grads);
   }
 
-  // Sets the output tiles. Returns the end of the arena's header: the constants, the `Tile` table and any staged
-  // weights.
-  double start_trial(const AxisTiling& rows, const AxisTiling& cols, bool stage_weights) {
-    Problem& problem = trial_.problem;
-    problem.tile_shape = {rows.side, cols.side};
-    problem.tile_counts = {rows.count, cols.count};
+  void set_tiling(const AxisTiling& rows, const AxisTiling& cols) {
+    trial_.problem.tile_shape = {rows.side, cols.side};
+    trial_.problem.tile_counts = {rows.count, cols.count};
+    for (size_t l = 0; l < layers_.size(); ++l) trial_.tile_outputs[l] = {rows.outputs[l], cols.outputs[l]};
+  }
+
+  // Returns the end of the arena's header and any staged weights.
+  double place_header(bool stage_weights) {
     const int table_end = kTileTable + quads_for(double(layers_.size()) * sizeof(Tile));
-    problem.staged_weights = stage_weights ? table_end : 0;
-    return table_end + (stage_weights ? problem.packed_size : 0);
-  }
-
-  Size padded_size(int l, const AxisTiling& rows, const AxisTiling& cols) const {
-    return {layers_[l].layer.reads({0, rows.outputs[l]}).size(), layers_[l].layer.reads({0, cols.outputs[l]}).size()};
-  }
-  double tile_size(int l, const AxisTiling& rows, const AxisTiling& cols) const {
-    const Size size = padded_size(l, rows, cols);
-    return double(plane_size(int64_t{size.rows} * size.cols)) * quads(layers_[l].layer.inputs);
-  }
-
-  // Also chooses the number of tall strips: fewer of them can balance the warps better.
-  Cost strips_cost(LayerInfo& info, Size size) const {
-    const auto cost = [&](int strips) { return fma_cost(info.layer, size, strips, trial_.threads, request_.doubles); };
-    const int most = backward_ ? 0 : div_up(size.rows, request_.doubles ? kTallStrip<double> : kTallStrip<float>);
-    Cost best = cost(info.placement.tall_strips = most);
-    for (int strips = most - 1; strips >= std::max(0, most - 3); --strips)
-      if (const Cost other = cost(strips); other.issue + other.latency < best.issue + best.latency)
-        best = other, info.placement.tall_strips = strips;
-    return best;
-  }
-
-  Cost layers_cost(const AxisTiling& rows, const AxisTiling& cols) {
-    Cost cost;
-    for (int l = 0; l < plan_.depth(); ++l) {
-      const Size size{rows.outputs[l], cols.outputs[l]};
-      cost += trial_.tensor_cores ? mma_cost(plan_.layers[l], size, trial_.threads, backward_)
-                                  : strips_cost(trial_.layers[l], size);
-    }
-    return cost;
+    trial_.problem.staged_weights = stage_weights ? table_end : 0;
+    return table_end + (stage_weights ? trial_.problem.packed_size : 0);
   }
 
   void keep_if_best() {
+    trial_.cycles = estimate_cycles(trial_);
     if (!best_ || trial_.cycles < best_->cycles) best_ = trial_;
   }
 
   // Ping-pong: consecutive layers' tiles lie at opposite ends of the arena. Returns the arena's end.
-  double alternate_tiles(double start, const AxisTiling& rows, const AxisTiling& cols) {
+  double alternate_tiles(double start) {
     double end = 0;
-    for (int l = 0; l < plan_.depth(); ++l)
-      end = std::max(end, start + tile_size(l, rows, cols) + tile_size(l + 1, rows, cols));
+    for (int l = 0; l < plan_.depth(); ++l) end = std::max(end, start + trial_.tile_size(l) + trial_.tile_size(l + 1));
     for (int l = 0; l <= plan_.depth() && end < INT_MAX; ++l)
-      trial_.layers[l].placement.input = int(l % 2 ? end - tile_size(l, rows, cols) : start);
+      trial_.layers[l].placement.input = int(l % 2 ? end - trial_.tile_size(l) : start);
     return end;
   }
 
   // The first `count` tiles lie one after another. Returns their end.
-  double stack_tiles(int Placement::* place, int count, double end, const AxisTiling& rows, const AxisTiling& cols) {
+  double stack_tiles(int Placement::* place, int count, double end) {
     for (int l = 0; l < count && end < INT_MAX; ++l) {
       trial_.layers[l].placement.*place = int(end);
-      end += tile_size(l, rows, cols);
+      end += trial_.tile_size(l);
     }
     return end;
   }
 
-  bool suits_mma(double arena_size, const AxisTiling& rows, const AxisTiling& cols) const {
+  bool suits_mma(double arena_size) const {
     for (int l = 0; l <= plan_.depth(); ++l)
-      if (std::max(padded_size(l, rows, cols).rows, padded_size(l, rows, cols).cols) > kMaxMmaTileSide) return false;
+      if (std::max(trial_.padded_size(l).rows, trial_.padded_size(l).cols) > kMaxMmaTileSide) return false;
     return arena_size <= kMaxMmaArena;
   }
 
   // Each `try` returns whether the tile fits; if not, no wider tile will.
   bool try_forward(const AxisTiling& rows, const AxisTiling& cols) {
-    const double start = start_trial(rows, cols, !trial_.tensor_cores), end = alternate_tiles(start, rows, cols);
+    set_tiling(rows, cols);
+    const double start = place_header(!trial_.tensor_cores), end = alternate_tiles(start);
     if (end > shared_quads()) return false;
     trial_.arena_size = int(end);
     trial_.jobs = request_.batch * plan_.view_count() * plan_.groups * trial_.problem.tile_count();
-
-    Cost cost = layers_cost(rows, cols);
-    cost += gather_cost(plan_.layers[0], padded_size(0, rows, cols), trial_.threads);
-    cost += readout_cost(plan_.readout(), {rows.side, cols.side}, trial_.threads);
-    cost += staging_cost(start, trial_.threads);
-    trial_.cycles = grid_cycles(cost, double(trial_.jobs), resident_blocks(end), request_.device.multiprocessors);
+    trial_.resident_blocks = resident_blocks(end);
+    if (!trial_.tensor_cores)
+      for (int l = 0; l < plan_.depth(); ++l) trial_.layers[l].placement.tall_strips = cheapest_tall_strips(trial_, l);
     keep_if_best();
     return true;
   }
 
   bool try_backward(const AxisTiling& rows, const AxisTiling& cols, bool by_winner) {
+    set_tiling(rows, cols);
     bool fits = false;
     for (const Storage storage : {Storage::shared, Storage::swapped, Storage::global})
-      if (storage == request_.overrides.storage.value_or(storage)) fits |= try_storage(rows, cols, by_winner, storage);
+      if (storage == request_.overrides.storage.value_or(storage)) fits |= try_storage(by_winner, storage);
     return fits;
   }
 
   // The backward pass keeps every layer's tile, and later overwrites it with its gradient.
-  bool try_storage(const AxisTiling& rows, const AxisTiling& cols, bool by_winner, Storage storage) {
+  bool try_storage(bool by_winner, Storage storage) {
     const int depth = plan_.depth(), heads = by_winner ? 1 : plan_.heads;
     const bool swapped = storage == Storage::swapped, global = storage == Storage::global;
     const int64_t weight_bytes = int64_t{trial_.problem.packed_size} * trial_.quad_bytes();
-    trial_.winners = int(start_trial(rows, cols, !trial_.tensor_cores && weight_bytes <= kStagedWeightBytes));
+    trial_.winners = int(place_header(!trial_.tensor_cores && weight_bytes <= kStagedWeightBytes));
     const double start = trial_.winners + div_up(heads, sizeof(Quad<float>) / sizeof(Winner<float>));
-    const double end =
-        swapped ? alternate_tiles(start, rows, cols) : stack_tiles(&Placement::input, depth + 1, start, rows, cols);
+    const double end = swapped ? alternate_tiles(start) : stack_tiles(&Placement::input, depth + 1, start);
     if (end > (!global ? shared_quads() : by_winner ? INFINITY : kMaxMmaArena)) return false;
-    if (trial_.tensor_cores && !suits_mma(end, rows, cols)) return false;
-    const double scratch = swapped ? stack_tiles(&Placement::swapped, depth - 1, 0, rows, cols) : global ? end : 0;
+    if (trial_.tensor_cores && !suits_mma(end)) return false;
+    const double scratch = swapped ? stack_tiles(&Placement::swapped, depth - 1, 0) : global ? end : 0;
     trial_.storage = storage;
     trial_.scratch_size = checked_int(scratch);
     trial_.arena_size = checked_int(end);
     trial_.by_winner = by_winner;
-    trial_.canvas_tile_area = padded_size(0, rows, cols).rows * padded_size(0, rows, cols).cols;
+    trial_.canvas_tile_area = trial_.padded_size(0).rows * trial_.padded_size(0).cols;
 
     const int64_t winners = request_.batch * plan_.results_per_image() / plan_.groups;
     trial_.jobs = by_winner ? winners : request_.batch * plan_.view_count() * trial_.problem.tile_count();
-    const int resident = resident_blocks(global ? 0 : end);
+    const int resident = trial_.resident_blocks = resident_blocks(global ? 0 : end);
     const int64_t worker_bytes = (trial_.partial_size + int64_t(scratch)) * trial_.quad_bytes();
     const int64_t slots =
         std::clamp<int64_t>(kWorkerBytes / worker_bytes, 1, resident * request_.device.multiprocessors);
     trial_.workers = int(std::clamp<int64_t>(std::min(slots / plan_.groups, trial_.jobs), 1, slots));
     trial_.blocks = int(std::min(slots, int64_t{trial_.workers} * plan_.groups));
-
-    Cost cost = with_gradients(layers_cost(rows, cols), trial_.tensor_cores, !global);
-    if (swapped) cost += swap_cost(scratch, depth - 1);
-    cost += gather_cost(plan_.layers[0], padded_size(0, rows, cols), trial_.threads);
-    cost += sums_cost(trial_.partial_size, tile_size(plan_.depth(), rows, cols), heads, trial_.threads);
-    const double jobs = double(trial_.jobs) * plan_.groups, busy_jobs = std::min(jobs, double(winners) * plan_.groups);
-    trial_.cycles = grid_cycles(cost, busy_jobs, resident, std::min(trial_.blocks, request_.device.multiprocessors)) +
-                    workers_cycles(jobs / trial_.blocks, trial_.workers, double(trial_.partial_size) * plan_.groups);
     keep_if_best();
     return true;
   }
@@ -311,20 +277,6 @@ double count_multiplications(const Schedule& schedule) {
       for (const LayerInfo& info : schedule.layers) products += double(info.layer.weights()) * info.halo.of(box).area();
     }
   return products * double(schedule.request.batch) * problem.groups;
-}
-
-double cudnn_cycles(const Plan& plan, const Request& request) {
-  const bool tf32 = uses_tf32(plan, request);
-  const double views = double(request.batch) * plan.view_count() * plan.groups / request.device.multiprocessors;
-  double cycles = 0;
-  for (int l = 0; l <= plan.depth(); ++l) {
-    const Size size = plan.maps[std::min(l + 1, plan.depth())];
-    Layer layer = l < plan.depth() ? plan.layers[l] : plan.readout();
-    layer.inputs = round_to_quads(layer.inputs), layer.outputs = round_to_quads(layer.outputs);
-    cycles +=
-        cudnn_layer_cycles(layer, views * size.rows * size.cols, plan.groups, l == plan.depth(), tf32, request.doubles);
-  }
-  return std::max(cycles, cudnn_host_cycles(plan.depth()));
 }
 
 }  // namespace rotsym::cuda

@@ -38,11 +38,14 @@ struct Schedule {
   std::vector<LayerInfo> layers;
   std::vector<View> views;
   Request request;
+  std::vector<Size> tile_outputs;  // per layer, the most outputs that one tile needs, halo included
+  bool backward;
   bool tensor_cores;
   int threads;
-  int arena_size;  // in quads
-  double cycles;   // the cost model's estimate
-  int64_t jobs;    // forward: of all groups; backward: of each
+  int resident_blocks;  // on one SM
+  int arena_size;       // in quads
+  double cycles;        // the cost model's estimate
+  int64_t jobs;         // forward: of all groups; backward: of each
   Workspace workspace;
 
   ArgmaxFormat argmax_format;  // forward only
@@ -58,6 +61,17 @@ struct Schedule {
   int winners;           // the arena offset of a job's list of winners
   int canvas_tile_area;  // the most canvas pixels that a job reads
 
+  // Layer l's input tile at its largest: in pixels, and in quads.
+  Size padded_size(int l) const {
+    const Layer& layer = layers[l].layer;
+    return {layer.reads({0, tile_outputs[l].rows}).size(), layer.reads({0, tile_outputs[l].cols}).size()};
+  }
+  double tile_size(int l) const {
+    const Size size = padded_size(l);
+    return double(plane_size(int64_t{size.rows} * size.cols)) * quads(layers[l].layer.inputs);
+  }
+
+  int tall_strip() const { return request.doubles ? kTallStrip<double> : kTallStrip<float>; }
   int quad_bytes() const { return request.doubles ? sizeof(Quad<double>) : sizeof(Quad<float>); }
   int shared_bytes() const { return storage == Storage::global ? 0 : arena_size * quad_bytes(); }
   int64_t results() const { return problem.first_result(request.batch, 0, 0); }
@@ -73,8 +87,5 @@ Schedule schedule_backward(const Plan& plan, const Request& request);
 
 // The multiplications of a forward pass, counting recomputed halos but not idle lanes.
 double count_multiplications(const Schedule& schedule);
-
-// The cost model's estimate for the forward pass through cuDNN, to compare with `Schedule::cycles`.
-double cudnn_cycles(const Plan& plan, const Request& request);
 
 }  // namespace rotsym::cuda
