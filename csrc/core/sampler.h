@@ -88,24 +88,24 @@ struct Tap {
 // half pixel that makes that round.
 class Sampler {
  public:
-  // `canvas` must outlive it. In a CPU loop, pass a local copy, which the loop's stores cannot alias.
   ROTSYM_SHARED explicit Sampler(const Canvas& canvas)
-      : rows_(canvas.image_rows, canvas.edge), cols_(canvas.image_cols, canvas.edge), canvas_(canvas) {}
+      : rows_(canvas.image_rows, canvas.edge), cols_(canvas.image_cols, canvas.edge), pitch_(canvas.image_cols) {}
 
-  ROTSYM_SHARED Tap tap(const View& view, int row, int col) const {
+  // For device code, which reads the pitch from the same `canvas` in its kernel parameters and so needs no copy.
+  ROTSYM_SHARED Tap tap(const Canvas& canvas, const View& view, int row, int col) const {
     const int i = view.row.at(row, col), j = view.col.at(row, col);
-    return {offset(i, j), static_cast<bool>(rows_.reads(i) & cols_.reads(j))};
+    return {offset(canvas.image_cols, i, j), static_cast<bool>(rows_.reads(i) & cols_.reads(j))};
   }
 
   // The next two are for loops that step fixed-point coordinates themselves, which in idle lanes may wrap around. They
   // return plain integers, because GCC does not vectorise a loop over `Tap`.
 
-  // `Tap::offset`.
-  int nearest(uint64_t row, uint64_t col) const { return offset(whole_part(row), whole_part(col)); }
-  // `Tap::offset`, or -1 for the fill value.
+  // The tap's offset in an image plane.
+  int nearest(uint64_t row, uint64_t col) const { return offset(pitch_, whole_part(row), whole_part(col)); }
+  // The same, or -1 for the fill value.
   int source(uint64_t row, uint64_t col) const {
     const int i = whole_part(row), j = whole_part(col);
-    return offset(i, j) | (rows_.reads(i) ? 0 : -1) | (cols_.reads(j) ? 0 : -1);
+    return offset(pitch_, i, j) | (rows_.reads(i) ? 0 : -1) | (cols_.reads(j) ? 0 : -1);
   }
 
  private:
@@ -128,10 +128,10 @@ class Sampler {
   // Shifts the high word alone, since AVX2 has no 64-bit arithmetic shift.
   static int whole_part(uint64_t fixed) { return static_cast<int32_t>(fixed >> 32) >> (kFractionBits - 32); }
 
-  ROTSYM_SHARED int offset(int i, int j) const { return rows_.clamp(i) * canvas_.image_cols + cols_.clamp(j); }
+  ROTSYM_SHARED int offset(int pitch, int i, int j) const { return rows_.clamp(i) * pitch + cols_.clamp(j); }
 
   Axis rows_, cols_;
-  const Canvas& canvas_;
+  int pitch_;
 };
 
 }  // namespace rotsym

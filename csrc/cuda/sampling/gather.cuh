@@ -28,7 +28,7 @@ __device__ void gather_plane(const Canvas& canvas, const View& view, const T* im
     Quad<T> pixels[kGatherDepth] = {};
 #pragma unroll
     for (int p = 0; p < kGatherDepth; ++p) {
-      const Tap tap = sampler.tap(steps, p, 0);
+      const Tap tap = sampler.tap(canvas, steps, p, 0);
       const T* source = image + unsigned(tap.offset);
 #pragma unroll
       for (int c = 0; c < Channels; ++c) pixels[p].v[c] = tap.reads_image ? __ldg(source + c * canvas.plane()) : fill;
