@@ -12,7 +12,7 @@ import typer
 from gpu_cost_samples import Sample, cost_samples, draw_samples, measure_seconds
 from scipy.optimize import least_squares
 
-from rotsym_ext.ops.cuda_device import gpu_at
+from rotsym_ext.ops.backends.gpu import gpu_at
 
 HEADER = Path(__file__).resolve().parents[2] / "csrc/cuda/planner/coefficients.h"
 DECLARATION = re.compile(r"(?<=double )(\w+) = ([^;]+);")

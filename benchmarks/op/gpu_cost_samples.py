@@ -12,9 +12,9 @@ from contenders import as_graph
 from torch import Tensor
 from workloads import Workload, random_workload
 
-from rotsym_ext.ops import cuda
-from rotsym_ext.ops.cuda_device import Gpu
-from rotsym_ext.ops.options import Options, parse_options, parse_views
+from rotsym_ext.ops.backends import cuda
+from rotsym_ext.ops.backends.gpu import Gpu
+from rotsym_ext.ops.options import Options, parse_options
 from rotsym_ext.ops.plan import checked_plan
 
 MOST_CYCLES = 1e8  # a schedule estimated to be slower is not worth timing
@@ -39,9 +39,7 @@ class Sample(NamedTuple):
 
 
 def options_of(workload: Workload) -> Options:
-    given = workload.options
-    views = parse_views(given["angles"], False, given["expand"], 0.0)
-    return parse_options(views, len(workload.kernels), *(given[k] for k in ("bound", "strides", "groups", "per_view")))
+    return parse_options(len(workload.kernels), **workload.options)
 
 
 def request_of(sample: Sample) -> Any:
