@@ -44,7 +44,7 @@ def options_of(workload: Workload) -> Options:
 
 def request_of(sample: Sample) -> Any:
     gpu, doubles = sample.gpu, sample.dtype is torch.float64
-    return gpu.kernels.Request(gpu.card, sample.workload.images[0], doubles, sample.tf32, gpu.overrides)
+    return gpu.kernels.Request(gpu.info, sample.workload.images[0], doubles, sample.tf32, gpu.overrides)
 
 
 def _forced(rng: random.Random, through_cudnn: Sample) -> Sample | None:
@@ -52,9 +52,9 @@ def _forced(rng: random.Random, through_cudnn: Sample) -> Sample | None:
     gpu, doubles, backward = through_cudnn.gpu, through_cudnn.dtype is torch.float64, rng.random() < 0.5
     kernels = gpu.kernels
     overrides = kernels.Overrides(
-        cell=(int(2 ** rng.uniform(1, 6)), int(2 ** rng.uniform(1, 6))),
+        tile_shape=(int(2 ** rng.uniform(1, 6)), int(2 ** rng.uniform(1, 6))),
         threads=rng.choice([32, 64, 128, 256] if doubles else [32, 64, 128, 256, 512]),
-        tensor_cores=gpu.card.tensor_cores and not doubles and rng.random() < 0.5,
+        tensor_cores=gpu.info.tensor_cores and not doubles and rng.random() < 0.5,
         by_winner=rng.random() < 0.6,
         storage=rng.choice(list(kernels.Storage.__members__.values())),
     )
@@ -65,7 +65,7 @@ def _forced(rng: random.Random, through_cudnn: Sample) -> Sample | None:
         )
     except ValueError:  # how the backward planner says that nothing fits
         return None
-    return sample._replace(schedule=schedule) if schedule and schedule.clocks < MOST_CYCLES else None
+    return sample._replace(schedule=schedule) if schedule and schedule.cycles < MOST_CYCLES else None
 
 
 def draw_samples(gpu: Gpu, shapes: int, schedules: int, seed: int, **limits: float) -> list[Sample]:

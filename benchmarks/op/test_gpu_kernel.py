@@ -33,7 +33,7 @@ def test_gpu_peak_share(notes, peak, scale):
     workload = WORKLOADS["paper64"]
     inputs = workload.inputs("cuda", scale)
     plan = checked_plan(inputs, parse_options(len(workload.kernels), **workload.options))
-    products = gpu_at(0).forward_schedule(plan, inputs[0]).products()
+    products = gpu_at(0).forward_schedule(plan, inputs[0]).multiplications()
     rate, (loop, cublas) = products / seconds(make_step(make_network("fused", workload, "cuda"), inputs, False)), peak
     notes.append(
         f"paper64 ×{scale} on {torch.cuda.get_device_name()}: {2e-12 * rate:.1f} TFLOP/s, {rate / loop:.0%} of the "

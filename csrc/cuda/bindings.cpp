@@ -42,11 +42,11 @@ std::pair<Box, std::vector<Padding>> band(const Plan& plan, Pair rows) {
 }
 
 void bind_schedules(py::module_& module) {
-  py::class_<DeviceInfo>(module, "Card", py::module_local())
+  py::class_<DeviceInfo>(module, "DeviceInfo", py::module_local())
       .def(py::init<int, int, bool, bool>(), py::arg("multiprocessors"), py::arg("shared_bytes"),
-           py::arg("tensor_cores"), py::arg("early_starts") = false)
+           py::arg("tensor_cores"), py::arg("pdl") = false)
       .def_readonly("tensor_cores", &DeviceInfo::tensor_cores);
-  module.def("describe_card", &query_device);
+  module.def("query_device", &query_device);
 
   py::enum_<Storage>(module, "Storage", py::module_local())
       .value("SHARED", Storage::shared)
@@ -58,29 +58,29 @@ void bind_schedules(py::module_& module) {
              return Overrides{
                  {tile_shape.first, tile_shape.second}, threads, tensor_cores, by_winner, storage, wide_argmax};
            }),
-           py::arg("cell") = Pair{0, 0}, py::arg("threads") = 0, py::arg("tensor_cores") = py::none(),
-           py::arg("by_winner") = py::none(), py::arg("storage") = py::none(), py::arg("wide_keys") = false);
+           py::arg("tile_shape") = Pair{0, 0}, py::arg("threads") = 0, py::arg("tensor_cores") = py::none(),
+           py::arg("by_winner") = py::none(), py::arg("storage") = py::none(), py::arg("wide_argmax") = false);
   py::class_<Request>(module, "Request", py::module_local())
       .def(py::init<DeviceInfo, int64_t, bool, bool, Overrides>());
 
   py::class_<Schedule>(module, "Schedule", py::module_local())
-      .def_readonly("clocks", &Schedule::cycles)
+      .def_readonly("cycles", &Schedule::cycles)
       .def_readonly("threads", &Schedule::threads)
       .def_readonly("tensor_cores", &Schedule::tensor_cores)
       .def_readonly("by_winner", &Schedule::by_winner)
       .def_readonly("storage", &Schedule::storage)
       .def_property_readonly(
-          "cell", [](const Schedule& s) { return Pair{s.problem.tile_shape.rows, s.problem.tile_shape.cols}; })
+          "tile_shape", [](const Schedule& s) { return Pair{s.problem.tile_shape.rows, s.problem.tile_shape.cols}; })
       .def_property_readonly("shared_bytes", &Schedule::shared_bytes)
       .def_property_readonly("workspace_bytes", [](const Schedule& s) { return s.workspace.size; })
       .def_property_readonly(
           "terms",
           [](const Schedule& s) { return s.jobs * s.problem.groups * s.problem.canvas.channels * s.canvas_tile_area; })
-      .def("products", &count_multiplications);
+      .def("multiplications", &count_multiplications);
   module.def("schedule_forward", &schedule_forward);
   module.def("schedule_backward", &schedule_backward);
   module.def("uses_tf32", &uses_tf32);
-  module.def("cudnn_clocks", [](const Plan& plan, const Request& request) { return cudnn_cycles(plan, request); });
+  module.def("cudnn_cycles", [](const Plan& plan, const Request& request) { return cudnn_cycles(plan, request); });
 }
 
 // Calls that the cost model can estimate again and again, without planning them anew.
@@ -154,14 +154,14 @@ void bind_launches(py::module_& module) {
 }
 
 void bind_cudnn_route(py::module_& module) {
-  py::class_<Box>(module, "Window", py::module_local()).def_property_readonly("shape", [](const Box& box) {
+  py::class_<Box>(module, "Box", py::module_local()).def_property_readonly("shape", [](const Box& box) {
     return Pair{box.rows.size(), box.cols.size()};
   });
-  module.attr("QUAD") = kQuad;
+  module.def("round_to_quads", &round_to_quads);
   module.def("last_map", [](const Plan& plan) { return Pair{plan.maps.back().rows, plan.maps.back().cols}; });
   module.def("band", &band);
-  module.def("turn", [](const Plan& plan, bool doubles, int64_t count, Pair views, const Box& box, uintptr_t images,
-                        uintptr_t rotated, DeviceAndStream where) {
+  module.def("rotate_nhwc", [](const Plan& plan, bool doubles, int64_t count, Pair views, const Box& box,
+                               uintptr_t images, uintptr_t rotated, DeviceAndStream where) {
     rotate({RotateMode::to_nhwc, plan.canvas, span(views), box, count, pointer(images), pointer(rotated)}, plan.views,
            doubles, as_stream(where));
   });
@@ -169,13 +169,15 @@ void bind_cudnn_route(py::module_& module) {
                                DeviceAndStream where) {
     pad_filters(plan, Tensors(inputs), Tensors(padded), doubles, as_stream(where));
   });
-  module.def("bias_relu",
-             [](bool doubles, int64_t pixels, int channels, uintptr_t maps, uintptr_t bias, DeviceAndStream where) {
-               bias_relu({pixels, channels, pointer(maps), pointer(bias)}, doubles, as_stream(where));
-             });
-  module.def("key_words", [](const Plan& plan, bool doubles) { return ArgmaxFormat::of(plan, doubles).words; });
-  module.def("offer_maxima", [](const Plan& plan, bool doubles, std::pair<int64_t, int64_t> images, Pair views,
-                                Pair groups, Pair rows, uintptr_t scores, uintptr_t argmax, DeviceAndStream where) {
+  module.def("apply_epilogue", [](const Plan& plan, bool doubles, int l, int64_t pixels, uintptr_t maps, uintptr_t bias,
+                                  DeviceAndStream where) {
+    const Layer& layer = plan.layers.at(l);
+    apply_epilogue({pixels, plan.groups * round_to_quads(layer.outputs), pointer(maps), pointer(bias), layer}, doubles,
+                   as_stream(where));
+  });
+  module.def("argmax_words", [](const Plan& plan, bool doubles) { return ArgmaxFormat::of(plan, doubles).words; });
+  module.def("update_argmax", [](const Plan& plan, bool doubles, std::pair<int64_t, int64_t> images, Pair views,
+                                 Pair groups, Pair rows, uintptr_t scores, uintptr_t argmax, DeviceAndStream where) {
     update_argmax({plan.results(),
                    images.first,
                    images.second - images.first,
@@ -185,7 +187,7 @@ void bind_cudnn_route(py::module_& module) {
                    pointer(scores)},
                   ArgmaxFormat::of(plan, doubles), pointer(argmax), doubles, as_stream(where));
   });
-  module.def("read_maxima", [](const Plan& plan, bool doubles, int64_t results, uintptr_t argmax, uintptr_t values,
+  module.def("read_argmax", [](const Plan& plan, bool doubles, int64_t results, uintptr_t argmax, uintptr_t values,
                                uintptr_t indices, DeviceAndStream where) {
     read_argmax(ArgmaxFormat::of(plan, doubles), pointer(argmax), results, pointer(values), pointer<int64_t>(indices),
                 doubles, false, as_stream(where));

@@ -31,11 +31,12 @@ struct ScoreMaps {
 };
 
 // An NHWC output of cuDNN, to which the epilogue is applied in place.
-struct BiasReluParams {
+struct EpilogueParams {
   int64_t pixels;
   int channels;      // a multiple of kQuad
   void* maps;        // (pixels, channels)
   const void* bias;  // (channels)
+  Layer layer;
 };
 
 // `workspace` has `schedule.workspace.size` bytes, of any content.
@@ -50,7 +51,7 @@ void rotate(const RotateParams& params, const std::vector<View>& views, bool dou
 // Copies the parameters to KRSC layout for cuDNN, with each group's channels rounded up to quads.
 void pad_filters(const Plan& plan, const Tensors& inputs, const Tensors& padded, bool doubles, const Stream& stream);
 
-void bias_relu(const BiasReluParams& params, bool doubles, const Stream& stream);
+void apply_epilogue(const EpilogueParams& params, bool doubles, const Stream& stream);
 
 // `argmax` is the state of an `AtomicArgmax` (output/atomic_argmax.cuh), which starts as zeros.
 void update_argmax(const ScoreMaps& scores, const ArgmaxFormat& format, void* argmax, bool doubles,

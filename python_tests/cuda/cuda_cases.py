@@ -8,7 +8,7 @@ import torch
 from emulation import On
 from op_cases import Case, random_case
 
-# Several warps, cells, jobs per worker and layers, with padding, a stride and quads that are not full.
+# Several warps, tiles, jobs per worker and layers, with padding, a stride and quads that are not full.
 BUSY = Case((3, 2, 16, 16), (5, 9, 6), (3, 3, 2), 6, {"angles": 2, "bound": 1, "strides": (1, 2, 1), "fill": 1.0})
 
 
@@ -62,7 +62,9 @@ def random_schedule(seed, budget):
     return case, {
         "by_winner": rng.choice([None, True, False]),
         "threads": rng.choice([0, 32, 64, 128, 256]),
-        "cell": rng.choice([(0, 0), (rng.randint(1, 4), rng.randint(1, 4)), (rng.randint(5, 20), rng.randint(5, 20))]),
+        "tile_shape": rng.choice(
+            [(0, 0), (rng.randint(1, 4), rng.randint(1, 4)), (rng.randint(5, 20), rng.randint(5, 20))]
+        ),
         "storage": rng.choice([None, "SWAPPED" if swappable else None, "GLOBAL"]),
-        "wide_keys": rng.random() < 0.3,
+        "wide_argmax": rng.random() < 0.3,
     }

@@ -23,7 +23,9 @@ def trial(library, file=None, line=0):
         emulator.drop_barrier(file, int(line))
     for reverse, tensor_cores in itertools.product([False, True], repeat=2):
         emulator.reverse(reverse)
-        gpu = emulator.gpu(tensor_cores=tensor_cores, by_winner=reverse, storage="SWAPPED", cell=(6, 6), threads=128)
+        gpu = emulator.gpu(
+            tensor_cores=tensor_cores, by_winner=reverse, storage="SWAPPED", tile_shape=(6, 6), threads=128
+        )
         assert_exact(gpu, BUSY)
     for seed in range(24):
         case, overrides = random_schedule(seed, 5e5)

@@ -80,7 +80,7 @@ class Emulator:
         self.controls.emulator_drop_barrier(os.fsencode(path), line)
 
     def gpu(self, cudnn=False, shared_bytes=227 * 1024, **overrides):
-        card = self.kernels.Card(2, shared_bytes, True)
+        card = self.kernels.DeviceInfo(2, shared_bytes, True)
         return EmulatedGpu(self.kernels, card, overrides_of(self.kernels, **overrides), cudnn)
 
 

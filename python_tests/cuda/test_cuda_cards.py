@@ -16,7 +16,7 @@ REGISTERS = 65536  # of a block, on all of them
 
 def card(emulator, name, cudnn=False, **overrides):
     kernels = emulator.kernels
-    return EmulatedGpu(kernels, kernels.Card(*CARDS[name]), kernels.Overrides(**overrides), cudnn)
+    return EmulatedGpu(kernels, kernels.DeviceInfo(*CARDS[name]), kernels.Overrides(**overrides), cudnn)
 
 
 def planned(case, dtype=torch.float32):

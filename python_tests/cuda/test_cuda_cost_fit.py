@@ -16,7 +16,7 @@ def script(monkeypatch):
 @pytest.fixture
 def h100(emulator):
     kernels = emulator.kernels
-    return EmulatedGpu(kernels, kernels.Card(132, 227 * 1024, True), kernels.Overrides())
+    return EmulatedGpu(kernels, kernels.DeviceInfo(132, 227 * 1024, True), kernels.Overrides())
 
 
 def test_the_fit_recovers_the_coefficients(script, h100):
@@ -24,7 +24,7 @@ def test_the_fit_recovers_the_coefficients(script, h100):
     samples = script.draw_samples(h100, 300, 12, seed=0)
     estimate = script.cost_samples(h100, samples).cycles
     exact = np.array(estimate(truth))
-    assert all(s.schedule is None or s.schedule.clocks == cycles for s, cycles in zip(samples, exact, strict=True))
+    assert all(s.schedule is None or s.schedule.cycles == cycles for s, cycles in zip(samples, exact, strict=True))
 
     cycles = exact * rng.lognormal(0, 0.02, len(exact))
     start = truth * rng.choice([1 / 1.5, 1.5], len(truth))

@@ -37,11 +37,11 @@ def cards(monkeypatch):
     """Makes up GPUs, each with the error that CUDA gives on loading the kernels, or None."""
 
     def install(*errors, architectures="sm_75 compute_90"):
-        def describe_card(index):
+        def query_device(index):
             if errors[index]:
                 raise RuntimeError(errors[index])
 
-        kernels = types.SimpleNamespace(describe_card=describe_card, Overrides=object)
+        kernels = types.SimpleNamespace(query_device=query_device, Overrides=object)
         monkeypatch.setattr(_native, "cuda", kernels, raising=False)
         monkeypatch.setattr(_native, "cuda_architectures", architectures)
         monkeypatch.setattr(torch.cuda, "device", lambda index: torch.cuda._DeviceGuard(-1))

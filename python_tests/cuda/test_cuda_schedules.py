@@ -21,9 +21,9 @@ class Real:
 
     def gpu(self, cudnn=False, shared_bytes=None, **overrides):
         found = gpu_at(torch.cuda.current_device())
-        if overrides.get("tensor_cores") and not found.card.tensor_cores:
+        if overrides.get("tensor_cores") and not found.info.tensor_cores:
             pytest.skip("needs TF32")
-        card = found.kernels.Card(2, shared_bytes, found.card.tensor_cores) if shared_bytes else found.card
+        card = found.kernels.DeviceInfo(2, shared_bytes, found.info.tensor_cores) if shared_bytes else found.info
         return Gpu(found.kernels, card, overrides_of(found.kernels, **overrides), cudnn)
 
 
@@ -52,15 +52,15 @@ def test_random_schedules(machine, dtype, tensor_cores, examples, request):
 @pytest.mark.parametrize(("by_winner", "storage"), [(True, "SHARED"), (False, "SWAPPED"), (False, "GLOBAL")])
 def test_many_jobs_for_each_worker(machine, dtype, tensor_cores, by_winner, storage):
     choices = {"tensor_cores": tensor_cores, "by_winner": by_winner, "storage": storage}
-    gpu = machine.gpu(cell=(6, 6), threads=128, shared_bytes=64000, **choices)
+    gpu = machine.gpu(tile_shape=(6, 6), threads=128, shared_bytes=64000, **choices)
     assert_exact(gpu, BUSY, dtype, machine.device)
 
 
 @pytest.mark.parametrize("width", [8, 16, 40])
-def test_every_warp_shape(machine, width):
+def test_every_warp_tile(machine, width):
     case = Case((1, 3, 18, 18), (width, width), (3, 3), 9, {"angles": 1, "expand": False})
     for threads in (32, 512):
-        gpu = machine.gpu(tensor_cores=True, by_winner=False, cell=(18, 18), threads=threads)
+        gpu = machine.gpu(tensor_cores=True, by_winner=False, tile_shape=(18, 18), threads=threads)
         assert_exact(gpu, case, device=machine.device)
 
 
@@ -68,7 +68,7 @@ def test_every_warp_shape(machine, width):
 def test_every_strip_and_batch_of_taps(machine, kernel):
     case = Case((1, 2, 27, 14), (3, 5), (kernel, kernel), 1, {"angles": 1, "expand": False})
     for rows in (11, 14):
-        gpu = machine.gpu(tensor_cores=False, cell=(rows, 14), threads=32)
+        gpu = machine.gpu(tensor_cores=False, tile_shape=(rows, 14), threads=32)
         assert_matches_reference(On(gpu, case), case.inputs(device=machine.device))
 
 
@@ -76,7 +76,7 @@ def test_every_strip_and_batch_of_taps(machine, kernel):
 @pytest.mark.parametrize("widths", [(4, 4, 2, 2, 3), (1, 4, 4, 1, 1)])
 def test_the_papers_layers_in_every_strip(machine, widths, rows):
     case = Case((1, 1, 21, 13), widths, (3, 3, 5, 3, 5), 2, {"angles": [0, 20], "expand": False, "per_view": True})
-    gpu = machine.gpu(tensor_cores=False, cell=(rows, 13), threads=32)
+    gpu = machine.gpu(tensor_cores=False, tile_shape=(rows, 13), threads=32)
     assert_matches_reference(On(gpu, case), case.inputs(device=machine.device))
 
 
@@ -123,13 +123,13 @@ def test_a_nan_among_the_parameters(machine, route, poisoned):
 
 
 @pytest.mark.parametrize("fill", [0.0, -1.0, "edge"])
-def test_cells_in_the_constant_corners(machine, fill):
+def test_blank_tiles(machine, fill):
     case = Case((1, 1, 30, 12), (4, 3), (3, 4), 8, {"angles": [0, 33, 200], "fill": fill, "per_view": True})
-    inputs, gpu = case.inputs(), machine.gpu(cell=(3, 4), threads=32)
+    inputs, gpu = case.inputs(), machine.gpu(tile_shape=(3, 4), threads=32)
 
     def products(fill):
         plan = checked_plan(inputs, parse_options(2, **{**case.options, "fill": fill}))
-        return gpu.forward_schedule(plan, inputs[0]).products()
+        return gpu.forward_schedule(plan, inputs[0]).multiplications()
 
     assert products(0.0) < 0.95 * products("edge")
     assert_exact(gpu, case, device=machine.device)

@@ -8,7 +8,7 @@ namespace {
 constexpr int kThreads = 256;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) bias_relu_kernel(const BiasReluParams p) {
+__global__ void __launch_bounds__(kThreads) epilogue_kernel(const EpilogueParams p) {
   Quad<T>* maps = static_cast<Quad<T>*>(p.maps);
   const int width = quads(p.channels);
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < p.pixels * width;
@@ -16,15 +16,15 @@ __global__ void __launch_bounds__(kThreads) bias_relu_kernel(const BiasReluParam
     Quad<T> quad = maps[i];
     const Quad<T> bias = static_cast<const Quad<T>*>(p.bias)[i % width];
 #pragma unroll
-    for (int c = 0; c < kQuad; ++c) quad.v[c] = Epilogue(Layer{}).forward(quad.v[c] + bias.v[c]);
+    for (int c = 0; c < kQuad; ++c) quad.v[c] = Epilogue(p.layer).forward(quad.v[c] + bias.v[c]);
     maps[i] = quad;
   }
 }
 
 }  // namespace
 
-void bias_relu(const BiasReluParams& params, bool doubles, const Stream& stream) {
-  launch(doubles ? bias_relu_kernel<double> : bias_relu_kernel<float>, "the bias and ReLU",
+void apply_epilogue(const EpilogueParams& params, bool doubles, const Stream& stream) {
+  launch(doubles ? epilogue_kernel<double> : epilogue_kernel<float>, "the epilogue",
          {ceil_div<int64_t>(params.pixels * quads(params.channels), kThreads), kThreads}, stream, params);
 }
 

@@ -1,7 +1,7 @@
 """The forward pass through cuDNN, for networks too wide or deep for the fused kernel.
 
 It works through the images, views and rows in chunks of bounded size, channels last. Each layer computes only what
-the bound needs, and nothing is kept for the backward pass. Our own kernels turn the images, round all channels up to
+the bound needs, and nothing is kept for the backward pass. Our own kernels rotate the images, round all channels up to
 quads, apply each bias and ReLU, and take the maxima.
 """
 
@@ -24,7 +24,6 @@ from .buffers import addresses
 from .gpu import Gpu
 
 CHUNK_BYTES = 1 << 27  # of the largest map
-QUAD = 4  # kQuad in csrc/cuda/layout.h
 
 
 def _spans(begin: int, end: int, most: int) -> Iterator[tuple[int, int]]:
@@ -58,15 +57,11 @@ def _convolve(maps: Tensor, weight: Tensor, stride: int, padding: Sequence[int],
     return maps.to(dtype).contiguous(memory_format=torch.channels_last)
 
 
-def _in_quads(channels: int) -> int:
-    return channels + -channels % QUAD
-
-
-def _padded(inputs: Sequence[Tensor], groups: int) -> list[Tensor]:
+def _padded(inputs: Sequence[Tensor], groups: int, in_quads: Callable[[int], int]) -> list[Tensor]:
     """The images as they are, and room for the parameters that `pad_filters` writes."""
     images, weights, _, readout = split_inputs(inputs)
     like: dict[str, Any] = {"dtype": images.dtype, "device": images.device}
-    shapes = [(groups * _in_quads(len(w) // groups), _in_quads(w.shape[1]), *w.shape[2:]) for w in (*weights, readout)]
+    shapes = [(groups * in_quads(len(w) // groups), in_quads(w.shape[1]), *w.shape[2:]) for w in (*weights, readout)]
     shapes[-1] += (1, 1)
     *filters, last = (torch.empty(shape, memory_format=torch.channels_last, **like) for shape in shapes)
     return [images, *filters, *(torch.empty(shape[0], **like) for shape in shapes[:-1]), last]
@@ -74,7 +69,7 @@ def _padded(inputs: Sequence[Tensor], groups: int) -> list[Tensor]:
 
 class _Band(NamedTuple):
     rows: tuple[int, int]  # of the last map
-    window: Any  # of the canvas
+    box: Any  # of the canvas
     paddings: list[list[int]]  # of each layer
 
 
@@ -97,7 +92,7 @@ def forward(
 ) -> None:
     """Fills `values` and `indices`."""
     kernels, groups, view_total = gpu.kernels, options.groups, view_count(options.views)
-    images, weights, biases, readout = split_inputs(padded := _padded(inputs, groups))
+    images, weights, biases, readout = split_inputs(padded := _padded(inputs, groups, kernels.round_to_quads))
     doubles, channels = images.dtype is torch.float64, weights[0].shape[1]
     tf32 = gpu.uses_tf32(plan, images)
 
@@ -105,20 +100,19 @@ def forward(
         gpu.launch(kernel, images, plan, doubles, *arguments)
 
     launch(kernels.pad_filters, addresses(inputs), addresses(padded))
-    keys = indices.new_zeros(values.numel() * kernels.key_words(plan, doubles))
+    argmax = indices.new_zeros(values.numel() * kernels.argmax_words(plan, doubles))
     pixel_bytes = max(channels, *(len(w) for w in (*weights, readout))) * images.element_size()
     bands, at_once = _bands(gpu, plan, options.bound, CHUNK_BYTES // pixel_bytes)
     chunks = _spans(0, len(images), max(1, at_once // view_total)), _spans(0, view_total, at_once), bands
     with torch.autocast(images.device.type, enabled=False):
         for (first, end), views, band in itertools.product(*chunks):
-            maps = images.new_empty((end - first) * (views[1] - views[0]), *band.window.shape, channels)
-            launch(kernels.turn, end - first, views, band.window, images[first].data_ptr(), maps.data_ptr())
+            maps = images.new_empty((end - first) * (views[1] - views[0]), *band.box.shape, channels)
+            launch(kernels.rotate_nhwc, end - first, views, band.box, images[first].data_ptr(), maps.data_ptr())
             maps = maps.permute(0, 3, 1, 2)
             layers = zip(weights, biases, options.strides, band.paddings, strict=True)
             for r, (weight, bias, stride, padding) in enumerate(layers):
                 maps = _convolve(maps, weight, stride, padding, groups if r else 1, tf32)
-                size = maps.numel() // len(bias), len(bias)
-                gpu.launch(kernels.bias_relu, images, doubles, *size, *addresses([maps, bias]))
+                launch(kernels.apply_epilogue, r, maps.numel() // len(bias), *addresses([maps, bias]))
             maps = _convolve(maps, readout, 1, (0, 0, 0, 0), groups, tf32)
-            launch(kernels.offer_maxima, (first, end), views, (0, groups), band.rows, *addresses([maps, keys]))
-    launch(kernels.read_maxima, values.numel(), *addresses([keys, values, indices]))
+            launch(kernels.update_argmax, (first, end), views, (0, groups), band.rows, *addresses([maps, argmax]))
+    launch(kernels.read_argmax, values.numel(), *addresses([argmax, values, indices]))

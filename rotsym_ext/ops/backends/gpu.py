@@ -17,7 +17,7 @@ class Gpu:
     """Tests and tuning make their own, to put the emulator in its place or to overrule the planner."""
 
     kernels: Any  # the extension's `cuda` module
-    card: Any
+    info: Any  # a `kernels.DeviceInfo`
     overrides: Any
     cudnn: bool | None = None  # for the forward pass; None leaves it to the cost estimates
 
@@ -35,14 +35,14 @@ class Gpu:
         return _backward_schedule(self, plan, *_needs(images))
 
     def uses_tf32(self, plan: _native.Plan, images: Tensor) -> bool:
-        return self.kernels.uses_tf32(plan, self.kernels.Request(self.card, *_needs(images), self.overrides))
+        return self.kernels.uses_tf32(plan, self.kernels.Request(self.info, *_needs(images), self.overrides))
 
 
 @functools.cache
 def gpu_at(index: int) -> Gpu:
     """Raises RuntimeError where the kernels do not load."""
     with torch.cuda.device(index):
-        return Gpu(_native.cuda, _native.cuda.describe_card(index), _native.cuda.Overrides())
+        return Gpu(_native.cuda, _native.cuda.query_device(index), _native.cuda.Overrides())
 
 
 def _needs(images: Tensor) -> tuple[int, bool, bool]:
@@ -57,13 +57,13 @@ def _needs(images: Tensor) -> tuple[int, bool, bool]:
 
 @functools.lru_cache(maxsize=256)
 def _forward_schedule(gpu: Gpu, plan: _native.Plan, cudnn_enabled: bool, *needs: Any) -> Any:
-    request = gpu.kernels.Request(gpu.card, *needs, gpu.overrides)
+    request = gpu.kernels.Request(gpu.info, *needs, gpu.overrides)
     schedule = None if gpu.cudnn else gpu.kernels.schedule_forward(plan, request)
     if schedule is None or gpu.cudnn is not None or not cudnn_enabled:
         return schedule
-    return None if gpu.kernels.cudnn_clocks(plan, request) < schedule.clocks else schedule
+    return None if gpu.kernels.cudnn_cycles(plan, request) < schedule.cycles else schedule
 
 
 @functools.lru_cache(maxsize=256)
 def _backward_schedule(gpu: Gpu, plan: _native.Plan, *needs: Any) -> Any:
-    return gpu.kernels.schedule_backward(plan, gpu.kernels.Request(gpu.card, *needs, gpu.overrides))
+    return gpu.kernels.schedule_backward(plan, gpu.kernels.Request(gpu.info, *needs, gpu.overrides))
