@@ -242,10 +242,12 @@ class ReluGuard {
     for (int l = 1; l <= plan_.depth(); ++l) {
       const int channels = plan_.layers[l - 1].outputs;
       const Real allowed = kChance * static_cast<Real>(pixels_[l] * channels) + kStray;
+      // A ReLU's input is its bias wherever the layer's is zero. If rounding can drown that, nothing is put down to
+      // chance. The bound is tight for the first layer, and overstates the error of later ones.
+      const Real margin = l == 1 ? Real{8} : Real{1} / 64;
       Vec total{};
       for (int c = 0; pixels_[l] && c < channels; ++c) {
-        // With next to no bias, a ReLU's input is exactly zero wherever the layer's is, so none is put down to chance.
-        const Real bias = layers_[l - 1].bias[c] / (kTypicalError / 64);
+        const Real bias = layers_[l - 1].bias[c] / (kTypicalError * margin);
         const Vec count = doubtful_[bound_.offset(l) + c];
         total += errors_[bound_.offset(l) + c] < bias * bias ? count : count * (allowed + 1);
       }

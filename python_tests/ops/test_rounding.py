@@ -50,6 +50,13 @@ def test_straining_inputs(back_end, dtype, examples):
             assert_as_exact_as_direct(*straining_case(seed, dtype))
 
 
+@pytest.mark.parametrize(("seed", "windowing"), [(1212558467, "dense_boxes"), (3752987968, "sparse_boxes")])
+@pytest.mark.parametrize("back_end", CPU_BACK_ENDS)
+def test_a_bias_that_rounding_can_drown_opens_no_relu(back_end, seed, windowing):
+    with running_on(back_end, windowing, winograd=True):
+        assert_as_exact_as_direct(*straining_case(seed, torch.float32))
+
+
 @pytest.mark.parametrize("marker", [-999.0, -9999.0, -(2.0**31), -1e30])
 @pytest.mark.parametrize("back_end", CPU_BACK_ENDS[:2])
 def test_sparse_counts_beside_markers_that_shut_every_unit(back_end, marker):
