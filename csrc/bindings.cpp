@@ -6,7 +6,7 @@
 
 #include "core/plan.h"
 #include "cpu/kernels.h"
-#include "cpu/overrides.h"
+#include "cpu/planner/overrides.h"
 
 namespace py = pybind11;
 
@@ -44,8 +44,8 @@ class CpuRunner {
                               Tensors(grads)};
     run([&](const Threads& threads) { kernels_.backward(plan, arguments, threads); });
   }
-  void rotate(Canvas canvas, std::vector<View> views, int64_t batch, uintptr_t images, uintptr_t turned) const {
-    const Rotation job{canvas, std::move(views), batch, pointer(images), pointer(turned)};
+  void rotate(Canvas canvas, std::vector<View> views, int64_t batch, uintptr_t images, uintptr_t rotated) const {
+    const Rotation job{canvas, std::move(views), batch, pointer(images), pointer(rotated)};
     run([&](const Threads& threads) { kernels_.rotate(job, threads); });
   }
   void rotate_backward(Canvas canvas, std::vector<View> views, int64_t batch, uintptr_t grad, uintptr_t images) const {
@@ -104,14 +104,15 @@ void bind_cpu(py::module_& module) {
       .value("cheapest", Layout::kCheapest)
       .value("many_lanes", Layout::kManyLanes)
       .value("one_lane", Layout::kOneLane);
-  py::enum_<Windowing>(module, "Windowing")
-      .value("cheapest", Windowing::kCheapest)
-      .value("fields", Windowing::kFields)
-      .value("dense_boxes", Windowing::kDenseBoxes)
-      .value("sparse_boxes", Windowing::kSparseBoxes)
-      .value("sparse_bands", Windowing::kSparseBands);
-  module.def("override_cpu",
-             [](Layout layout, Windowing windowing, bool winograd) { cpu_overrides = {layout, windowing, winograd}; });
+  py::enum_<BackwardTiles>(module, "Windowing")
+      .value("cheapest", BackwardTiles::kCheapest)
+      .value("fields", BackwardTiles::kByWinner)
+      .value("dense_boxes", BackwardTiles::kDenseBoxes)
+      .value("sparse_boxes", BackwardTiles::kSparseBoxes)
+      .value("sparse_bands", BackwardTiles::kSparseBands);
+  module.def("override_cpu", [](Layout layout, BackwardTiles backward_tiles, bool winograd) {
+    cpu_overrides = {layout, backward_tiles, winograd};
+  });
 }
 
 }  // namespace

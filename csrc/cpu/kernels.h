@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/plan.h"
-#include "cpu/threads.h"
+#include "cpu/runtime/threads.h"
 
 namespace rotsym {
 
@@ -13,8 +13,8 @@ struct Rotation {
   Canvas canvas;
   std::vector<View> views;
   int64_t batch;
-  void* images;  // (batch, channels, image_rows, image_cols), or their gradient
-  void* turned;  // (batch, views, channels, rows, cols), or their gradient
+  void* images;   // (batch, channels, image_rows, image_cols), or their gradient
+  void* rotated;  // (batch, views, channels, rows, cols), or their gradient
 };
 
 struct ForwardReport {

@@ -3,11 +3,11 @@
 #include <cmath>
 #include <optional>
 
-#include "cpu/backward.h"
-#include "cpu/forward.h"
+#include "cpu/backward/backward.h"
+#include "cpu/forward/forward.h"
+#include "cpu/forward/recompute.h"
 #include "cpu/kernels.h"
-#include "cpu/recompute.h"
-#include "cpu/rotate.h"
+#include "cpu/sampling/rotate.h"
 
 #ifdef ROTSYM_ONE_LANE
 
@@ -15,16 +15,16 @@ namespace rotsym::ROTSYM_TARGET {
 
 std::optional<ForwardReport> forward_within(double cost, const Plan& plan, const Arguments& arguments,
                                             const Threads& threads, bool winograd) {
-  const Schedule schedule(plan, arguments.batch, threads.count);
+  const ForwardSchedule schedule(plan, arguments.batch, threads.count);
   if (schedule.cost() >= cost) return std::nullopt;
   return Forward(plan, arguments, schedule, threads, winograd).run();
 }
 
 bool backward_within(double cost, const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners,
                      const Threads& threads) {
-  const Windows windows(plan, winners);
-  if (windows.cost() >= cost) return false;
-  run_backward(plan, arguments, windows, threads);
+  const BackwardTiling tiling(plan, winners);
+  if (tiling.cost() >= cost) return false;
+  run_backward(plan, arguments, tiling, threads);
   return true;
 }
 
@@ -46,7 +46,7 @@ static double cost_to_beat(double own) {
 }
 
 static ForwardReport forward_once(const Plan& plan, const Arguments& arguments, const Threads& threads, bool winograd) {
-  const Schedule schedule(plan, arguments.batch, threads.count);
+  const ForwardSchedule schedule(plan, arguments.batch, threads.count);
   if (auto done = ROTSYM_TWIN::forward_within(cost_to_beat(schedule.cost()), plan, arguments, threads, winograd))
     return std::move(*done);
   return Forward(plan, arguments, schedule, threads, winograd).run();
@@ -63,9 +63,9 @@ static int64_t forward(const Plan& plan, const Arguments& arguments, const Threa
 
 static void backward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
   const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, threads);
-  const Windows windows(plan, winners);
-  if (ROTSYM_TWIN::backward_within(cost_to_beat(windows.cost()), plan, arguments, winners, threads)) return;
-  run_backward(plan, arguments, windows, threads);
+  const BackwardTiling tiling(plan, winners);
+  if (ROTSYM_TWIN::backward_within(cost_to_beat(tiling.cost()), plan, arguments, winners, threads)) return;
+  run_backward(plan, arguments, tiling, threads);
 }
 
 extern const Kernels kKernels{forward, backward, rotate, rotate_backward};

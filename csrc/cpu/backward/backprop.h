@@ -1,0 +1,163 @@
+// Takes the winners' gradients back through one bundle's tiles. The recomputed maps and their gradients roll down
+// the tiles together, so that only a receptive field's worth of rows is kept.
+#pragma once
+
+#include <vector>
+
+#include "cpu/backward/argmax_gradient.h"
+#include "cpu/pipeline/winograd_guards.h"
+
+namespace rotsym::ROTSYM_TARGET {
+
+class Backprop {
+ public:
+  // Stages before `lowest` need no gradient. `guard` is null if every layer is direct.
+  Backprop(const Plan& plan, const Bundle& bundle, const Gather& gather, const BackwardLayers& network,
+           ArgmaxGradient& source, int lowest, ReluGuard* guard, Scratch& scratch)
+      : plan_(plan),
+        bundle_(bundle),
+        network_(network),
+        source_(source),
+        guard_(guard),
+        interrupt_(network.interrupt),
+        top_(source.top()),
+        bottom_(std::min(lowest, top_)),
+        maps_(make_maps()),
+        kept_(rows_to_keep()),
+        pipeline_(plan, bundle, gather, {network.layers, network.interrupt, true}, kept_.data(), scratch) {
+    for (int l = bottom_; l <= top_; ++l) allocate(l, scratch);
+  }
+
+  // Returns the gradient of the canvas, if that is the lowest map.
+  RowBuffer run() {
+    for (int l = bottom_; maps_[bottom_].next_row < valid(bottom_).rows.end; l = std::max(l - 1, bottom_)) {
+      while (waits(l)) ++l;
+      produce(l, maps_[l].next_row++);
+    }
+    source_.finish();
+    if (guard_) guard_->update(pipeline_);
+    for (int l = std::max(bottom_, 1); l <= top_; ++l) maps_[l].bias.add_to(network_.bias_sums[l - 1]);
+    return maps_[0].pixels;
+  }
+
+  // After run(): the squares of map l's gradient, summed by channel. Empty where that was not needed.
+  std::vector<double> squares(int l) const { return (l > top_ ? source_.bias() : maps_[l].bias).squares(); }
+
+ private:
+  // The gradient of one map.
+  struct MapState {
+    const WinogradBackward* producer = nullptr;  // of the layer that made the map, if it has that form
+    int tiles = 0;                               // of that layer
+    int band = 1;                                // the rows that its weights' gradient is summed over at a time
+    int next_row = 0, next_summed = 0;
+    RowBuffer pixels, dy;       // `result` is what that layer's adjoint reads: the same rows, or their transform
+    RowBuffer transformed_row;  // room for the adjoint of the next layer
+    BiasGradient bias;
+  };
+
+  Box valid(int l) const { return bundle_.tiles[l].valid; }
+
+  std::vector<MapState> make_maps() const {
+    std::vector<MapState> maps(top_ + 1);
+    for (int l = bottom_; l <= top_; ++l) {
+      MapState& state = maps[l];
+      const int rows = valid(l).rows.size(), cols = valid(l).cols.size();
+      if (l && network_.layers[l - 1].winograd_backward) state.producer = &*network_.layers[l - 1].winograd_backward;
+      if (state.producer) state.tiles = ceil_div(cols, state.producer->shape.tile);
+      state.band = ceil_div(rows, ceil_div(rows, panel_rows(state.producer ? state.tiles : cols)));
+      state.next_row = state.next_summed = valid(l).rows.begin;
+    }
+    return maps;
+  }
+
+  // A map runs `lead` rows ahead of its gradient. Its ReLU needs those rows, and the next layer's weights a band more.
+  std::vector<RowsKept> rows_to_keep() const {
+    std::vector<RowsKept> kept(plan_.depth() + 2);
+    int lead = source_.lead();
+    kept[top_].pixels = lead + 1;
+    for (int l = top_ - 1; l >= std::max(bottom_ - 1, 0); --l) {
+      const auto reads = [&](int rows) {
+        return std::min(plan_.layers[l].reads({0, rows}).size(), valid(l).rows.size());
+      };
+      const int for_weights = reads(lead + maps_[l + 1].band);
+      lead = reads(lead + 1) - 1;
+      kept[l] = maps_[l + 1].producer ? RowsKept{l >= std::max(bottom_, 1) ? lead + 1 : 0, for_weights}
+                                      : RowsKept{for_weights, 0};
+    }
+    return kept;
+  }
+
+  void allocate(int l, Scratch& scratch) {
+    MapState& state = maps_[l];
+    const RowBuffer& map = pipeline_.pixels(l);
+    const int read =
+        l ? std::max(state.band, ceil_div(plan_.layers[l - 1].kernel, plan_.layers[l - 1].stride)) : map.rows.size();
+    state.pixels = RowBuffer(scratch, map.rows, map.cols, map.channels,
+                             (state.producer ? 1 : read) + (l == top_ ? source_.lead() : 0));
+    state.dy = state.producer
+                   ? state.producer->shape.allocate_transformed(scratch, map.rows, state.tiles, map.channels, read)
+                   : state.pixels;
+    if (const WinogradBackward* reader = l < top_ ? maps_[l + 1].producer : nullptr)
+      state.transformed_row =
+          reader->shape.allocate_transformed(scratch, map.rows, maps_[l + 1].tiles, reader->shape.channels, 1);
+    state.bias = BiasGradient(scratch, map.channels);
+  }
+
+  // Whether map l's next row waits for more rows of the map after it.
+  bool waits(int l) const {
+    const int y = maps_[l].next_row;
+    return l < top_ && maps_[l + 1].next_row < std::min(plan_.layers[l].readers({y, y + 1}).end, valid(l + 1).rows.end);
+  }
+
+  void produce(int l, int y) {
+    MapState& state = maps_[l];
+    const RowBuffer& grad = state.pixels;
+    const Span cols = valid(l).cols;
+    interrupt_.after(cols.size() * plan_.layers[std::max(l - 1, 0)].weights());
+    // 1. From the map after it.
+    if (l == top_) {
+      source_.row(y, pipeline_, grad);
+    } else {
+      const MapState& above = maps_[l + 1];
+      grad.zero(y, grad.cols);
+      if (above.producer)
+        above.producer->dgrad_row(above.dy, above.tiles, y, state.transformed_row,
+                                  grad.at(y, bundle_.tiles[l].padded.cols.begin));
+      else
+        network_.layers[l].dgrad->row(above.dy, ConvColumns::of(plan_.layers[l], valid(l + 1).cols), y, grad,
+                                      StoreMode::kAccumulate);
+    }
+    if (l == 0) return;
+    // 2. Through the ReLU.
+    pipeline_.advance(l, y + 1);
+    state.bias.add_row(pipeline_.pixels(l), grad, y, cols);
+    if (state.producer) {
+      guard_->inspect(pipeline_, l, y, cols);
+      grad.zero(y, {cols.end, grad.cols.end});
+      state.producer->transform_gradient(grad.at(y, cols.begin), state.tiles, state.dy, y);
+    }
+    // 3. To the weights.
+    Real* const sums = network_.weight_sums[l - 1];
+    if (!sums || (y + 1 < state.next_summed + state.band && y + 1 < grad.rows.end)) return;
+    const Span rows{std::exchange(state.next_summed, y + 1), y + 1};
+    const Layer& layer = plan_.layers[l - 1];
+    if (state.producer)
+      state.producer->wgrad(state.dy, rows, state.tiles, pipeline_.transformed(l - 1), sums);
+    else
+      wgrad(layer, layer.kernel * layer.inputs, grad, rows, ConvColumns::of(layer, cols), pipeline_.pixels(l - 1),
+            sums);
+  }
+
+  const Plan& plan_;
+  const Bundle& bundle_;
+  const BackwardLayers& network_;
+  ArgmaxGradient& source_;
+  ReluGuard* const guard_;
+  InterruptCheck interrupt_;
+  const int top_, bottom_;
+  std::vector<MapState> maps_;
+  const std::vector<RowsKept> kept_;
+  RowPipeline pipeline_;
+};
+
+}  // namespace rotsym::ROTSYM_TARGET

@@ -1,0 +1,173 @@
+// The backward pass: share out the winners' tiles, and sum their gradients in a fixed order.
+#pragma once
+
+#include <vector>
+
+#include "cpu/backward/backprop.h"
+#include "cpu/conv/packed_weights.h"
+#include "cpu/planner/algorithm.h"
+#include "cpu/sampling/scatter.h"
+
+namespace rotsym::ROTSYM_TARGET {
+
+class Backward {
+ public:
+  Backward(const Plan& plan, const Arguments& arguments, const BackwardTiling& tiling, const Threads& threads,
+           bool winograd)
+      : plan_(plan),
+        arguments_(arguments),
+        grads_(arguments.grads),
+        tiling_(tiling),
+        threads_(threads.worth(3 * tiling.cost())),
+        lowest_(lowest_map()),
+        winograd_(plan, tiling.typical(), winograd ? plan.depth() - tiling.sparse() : 0),
+        packed_(plan, arguments.inputs, threads_,
+                [&](int l) {
+                  return PackedLayer::Formats{l < plan.depth() && !winograd_[l], winograd_[l], l >= lowest_,
+                                              winograd_.any};
+                }),
+        bound_(plan, packed_) {
+    for (int l = 0; l < plan.depth(); ++l) {
+      const ptrdiff_t weights = !grads_.weights[l] ? 0
+                                : winograd_[l]     ? packed_[0][l].winograd_backward->wgrad_size()
+                                                   : plan.layers[l].weights();
+      offsets_.push_back(offsets_.back() + plan.layers[l].outputs + weights);
+    }
+    offsets_.push_back(offsets_.back() + plan.readout().weights());
+  }
+
+  // Returns false if Winograd's method was not exact enough, in which case the gradients are unfinished.
+  bool run() {
+    const ptrdiff_t size = offsets_.back();
+    Scratch shared;
+    Real* totals = shared.take<Real>(plan_.groups * size + Matrices::kSlack);
+    std::fill_n(totals, plan_.groups * size + Matrices::kSlack, Real{0});
+    Real* grad_images = static_cast<Real*>(grads_.images);
+    if (grad_images) clear(grad_images, arguments_.batch * plan_.canvas.channels * plan_.canvas.plane());
+    const BundleShape& typical = tiling_.typical();
+    const bool interleaves = typical.interleaved && Gather::can_interleave(plan_.canvas);
+    const Size canvas = typical.for_each_layer(plan_, [](int, const LayerCost&) {});
+    const double pixels = interleaves ? 0 : static_cast<double>(tiling_.count()) * canvas.rows * canvas.cols;
+    const Images images(plan_, arguments_, 0, pixels, threads_, shared);
+    const int layers = plan_.depth() + 1;
+    std::vector<GradientError> errors(winograd_.any ? static_cast<size_t>(plan_.groups) * layers : 0);
+    std::atomic<bool> exact{true};
+
+    threads_.run(tiling_.bundles(), [&](TaskQueue& queue) {
+      Scratch own;
+      Real* sums = own.take<Real>(size + kWidth);
+      Gather gather(plan_, images);
+      if (interleaves) gather.reserve(own);
+      Bundle bundle;
+      std::vector<LaneWinner> lane_winners;
+      for (int64_t index; queue.next(index);) {
+        std::fill_n(sums, size, Real{0});
+        const int group = tiling_.place(index, bundle, lane_winners);
+        gather.select(bundle);
+        const BackwardLayers group_layers = network(group, sums);
+        Scratch scratch;
+        std::optional<ReluGuard> guard;
+        if (winograd_.any) guard.emplace(plan_, bound_, packed_[group], group, scratch);
+        ArgmaxGradient source(plan_, bundle, group_layers, lane_winners, tiling_.sparse(), scratch);
+        Backprop backprop(plan_, bundle, gather, group_layers, source, lowest_, guard ? &*guard : nullptr, scratch);
+        const RowBuffer grad = backprop.run();
+        if (guard && !guard->passes(bundle.used)) {
+          exact = false;
+          return queue.close();
+        }
+        const auto added =
+            guard ? bundle_errors(group, bundle.used, lane_winners, backprop, *guard) : std::vector<GradientError>();
+        std::optional<Scatter> scatter;
+        if (grad_images) scatter.emplace(plan_, bundle, grad, scratch);
+        queue.in_order(index, [&] {
+          add_scaled(1, sums, size, totals + group * size);
+          for (size_t l = 0; l < added.size(); ++l) errors[group * layers + l].merge(added[l]);
+          if (scatter) scatter->add_to(grad_images);
+        });
+      }
+    });
+    if (!exact) return false;
+    threads_.worth(static_cast<double>(plan_.groups) * size).for_each(int64_t{plan_.groups} * layers, [&](int64_t i) {
+      const int group = static_cast<int>(i % plan_.groups), l = static_cast<int>(i / plan_.groups);
+      write(group, l, totals + group * size);
+      if (winograd_.any && !errors[group * layers + l].passes(l, LayerTensors(plan_, grads_, group, l))) exact = false;
+    });
+    return exact;
+  }
+
+ private:
+  void clear(Real* values, int64_t size) const {
+    constexpr int64_t kPiece = 1 << 18;
+    threads_.for_each(ceil_div(size, kPiece), [&](int64_t i) {
+      std::fill(values + i * kPiece, values + std::min(size, (i + 1) * kPiece), Real{0});
+    });
+  }
+
+  // The first map whose gradient is needed; frozen layers before it cost nothing.
+  int lowest_map() const {
+    if (grads_.images) return 0;
+    for (int l = 0; l < plan_.depth(); ++l)
+      if (grads_.weights[l] || grads_.biases[l]) return l + 1;
+    return plan_.depth() + 1;
+  }
+
+  // Per layer, and for the readout.
+  std::vector<GradientError> bundle_errors(int group, int lanes, const std::vector<LaneWinner>& lane_winners,
+                                           const Backprop& backprop, const ReluGuard& maps) const {
+    std::vector<GradientError> errors(plan_.depth() + 1);
+    std::vector<double> output{0};
+    for (const LaneWinner& winner : lane_winners) output[0] += static_cast<double>(winner.grad) * winner.grad;
+    for (int l = plan_.depth(); l >= 0 && !output.empty(); --l) {
+      std::vector<double> input = l ? backprop.squares(l) : std::vector<double>();
+      errors[l].add_bundle(plan_, bound_, packed_[group], group, l, maps, lanes, output, input);
+      output = std::move(input);
+    }
+    return errors;
+  }
+
+  BackwardLayers network(int group, Real* sums) const {
+    const Real* readout = LayerTensors(plan_, arguments_.inputs, group, plan_.depth()).weights;
+    BackwardLayers network{packed_[group], readout, threads_.interrupt, {}, {}};
+    for (int l = 0; l < plan_.depth(); ++l) {
+      network.bias_sums.push_back(sums + offsets_[l]);
+      network.weight_sums.push_back(grads_.weights[l] ? sums + offsets_[l] + plan_.layers[l].outputs : nullptr);
+    }
+    network.weight_sums.push_back(sums + offsets_[plan_.depth()]);
+    return network;
+  }
+
+  // Copies one layer of one group's sums into the gradient tensors, in their layout.
+  void write(int group, int l, Real* sums) const {
+    const LayerTensors grad(plan_, grads_, group, l);
+    const Layer& layer = grad.layer;
+    sums += offsets_[l];
+    if (grad.bias) std::copy_n(sums, layer.outputs, grad.bias);
+    if (!grad.weights) return;
+    Scratch scratch;
+    if (l == plan_.depth())
+      std::copy_n(sums, layer.weights(), grad.weights);
+    else if (winograd_[l])
+      grad.from_hwio(packed_[group][l].winograd_backward->to_hwio(sums + layer.outputs, scratch), scratch);
+    else
+      grad.from_hwio({layer.kernel, layer.kernel * layer.inputs, layer.outputs, sums + layer.outputs}, scratch);
+  }
+
+  const Plan& plan_;
+  const Arguments& arguments_;
+  const Tensors& grads_;
+  const BackwardTiling& tiling_;
+  const Threads threads_;
+  const int lowest_;
+  const WinogradLayers winograd_;
+  const PackedWeights packed_;
+  const ErrorBound bound_;
+  std::vector<ptrdiff_t> offsets_{0};  // in one group's sums: each layer's bias then weights, and last the readout
+};
+
+inline void run_backward(const Plan& plan, const Arguments& arguments, const BackwardTiling& tiling,
+                         const Threads& threads) {
+  for (const bool winograd : {true, false})
+    if (Backward(plan, arguments, tiling, threads, winograd).run()) return;
+}
+
+}  // namespace rotsym::ROTSYM_TARGET

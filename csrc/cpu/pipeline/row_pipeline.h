@@ -1,0 +1,230 @@
+// Runs a bundle through all layers at once, row by row, so that each row is used while it is in cache.
+#pragma once
+
+#include <vector>
+
+#include "cpu/conv/packed_weights.h"
+#include "cpu/pipeline/background.h"
+#include "cpu/sampling/gather.h"
+
+namespace rotsym::ROTSYM_TARGET {
+
+struct PipelineLayers {
+  const PackedLayer* layers;               // of one group
+  Interrupt* interrupt;                    // or null
+  bool winograd;                           // whether the layers that have that form run in it
+  const Background* background = nullptr;  // null: compute every pixel
+};
+
+// How many of a map's newest rows are kept, if more than the next kernel spans.
+struct RowsKept {
+  int pixels, transformed;
+};
+
+class RowPipeline {
+ public:
+  // With no `kept` for each map, rows that a stride steps over are not computed either.
+  RowPipeline(const Plan& plan, const Bundle& bundle, const Gather& gather, PipelineLayers network,
+              const RowsKept* kept, Scratch& scratch)
+      : plan_(plan),
+        bundle_(bundle),
+        gather_(gather),
+        network_(network),
+        kept_(kept),
+        last_(plan.depth() + 1),
+        skip_(network.background && bundle.aligned),
+        maps_(last_ + 1),
+        interrupt_(network.interrupt) {
+    for (int l = 0; l <= last_; ++l) allocate(l, scratch);
+    ptrdiff_t products = 0;
+    for (const MapState& state : maps_)
+      products = std::max(products, state.winograd ? state.winograd->product_size() : 0);
+    products_ = scratch.take<Vec>(products);
+    if (skip_) follow_footprint();
+  }
+
+  // The scores of row y, as [col][head]. Rows must be asked for in order.
+  const Vec* scores(int y) {
+    advance(last_, y + 1);
+    return maps_[last_].pixels.at(y, origin(last_));
+  }
+
+  // Produces the rows of map `top` before `end`. Recursion would overflow the stack on a deep network.
+  void advance(int top, int end) {
+    for (int l = top; maps_[top].next_row < end; l = std::min(l + 1, top)) {
+      while (waits(l)) --l;
+      produce(l, maps_[l].next_row++);
+    }
+  }
+
+  // Stage l, with zeros in the columns that layer l pads it with; and its transform, where that layer is Winograd's.
+  const RowBuffer& pixels(int l) const { return maps_[l].pixels; }
+  const RowBuffer& transformed(int l) const { return maps_[l].transformed; }
+  // The largest magnitudes so far in the channels of that transform's wide pixels, or null.
+  const Vec* peaks(int l) const { return maps_[l].peaks; }
+
+  int next_row(int l) const { return maps_[l].next_row; }
+
+  // Of weights so far, in the lanes that are in use.
+  int64_t multiplications() const { return multiplications_ * bundle_.used; }
+
+ private:
+  struct RowPlan {
+    Span computed;  // the columns that may differ from the background
+    Span wanted;    // the next map's columns that are computed from this row
+  };
+  // The state of one map, and of the layer that reads it.
+  struct MapState {
+    Layer reader;
+    const WinogradConvolution* winograd;  // the reader's form, or null
+    RowBuffer pixels, transformed;
+    Vec* peaks;
+
+    RowPlan all_columns, *rows;  // for every row, or when skipping for each valid one
+    int next_row;
+
+    RowPlan& operator[](int y) const { return rows[y - pixels.rows.begin]; }
+  };
+
+  int origin(int l) const { return bundle_.tiles[l].valid.cols.begin; }
+
+  // The columns of map l that get written when `cols` are computed.
+  Span written(int l, Span cols) const {
+    const WinogradConvolution* producer = l ? maps_[l - 1].winograd : nullptr;
+    return producer ? producer->shape.outputs_of(producer->shape.tiles_of(cols, origin(l)), origin(l)) : cols;
+  }
+
+  // The columns of map l that get read when `cols` of the next are computed.
+  Span read(int l, Span cols) const {
+    const WinogradConvolution* reader = maps_[l].winograd;
+    if (!reader) return maps_[l].reader.reads(cols);
+    return reader->shape.inputs_of(reader->shape.tiles_of(cols, origin(l + 1)), bundle_.tiles[l].padded.cols.begin);
+  }
+
+  void allocate(int l, Scratch& scratch) {
+    const Box valid = bundle_.tiles[l].valid;
+    MapState& state = maps_[l];
+    state.reader = l < plan_.depth() ? plan_.layers[l] : plan_.readout();
+    state.winograd =
+        l < plan_.depth() && network_.winograd && network_.layers[l].winograd ? &*network_.layers[l].winograd : nullptr;
+    state.next_row = valid.rows.begin;
+    state.all_columns = {valid.cols, bundle_.tiles[std::min(l + 1, last_)].valid.cols};
+    if (skip_) state.rows = scratch.take<RowPlan>(valid.rows.size());
+
+    const RowsKept kept = kept_ ? kept_[l] : RowsKept{};
+    const Span cols = read(l, state.all_columns.wanted).joined(written(l, valid.cols));
+    state.pixels = RowBuffer(scratch, valid.rows, cols, bundle_.tiles[l].channels,
+                             std::max(kept.pixels, state.winograd ? 1 : state.reader.kernel));
+    for (int y = valid.rows.begin; y < valid.rows.begin + state.pixels.kept; ++y) {
+      state.pixels.zero(y, {cols.begin, valid.cols.begin});
+      state.pixels.zero(y, {valid.cols.end, cols.end});
+    }
+    if (!state.winograd) return;
+    const WinogradShape& shape = state.winograd->shape;
+    state.transformed =
+        shape.allocate_transformed(scratch, valid.rows, ceil_div(state.all_columns.wanted.size(), shape.tile),
+                                   shape.channels, std::max(kept.transformed, state.reader.kernel));
+    state.peaks = scratch.take<Vec>(shape.channels + kPerRegister);
+    std::fill_n(state.peaks, shape.channels + kPerRegister, Vec{});
+  }
+
+  // Plans each row, by following through the layers what the lanes' images cover of the canvas.
+  void follow_footprint() {
+    // Empty in such a way that the minimum and maximum of the ends join spans.
+    constexpr Span kNothing{INT32_MAX / 2, INT32_MIN / 2};
+    const auto join = [](Span& to, Span more) { to = {std::min(to.begin, more.begin), std::max(to.end, more.end)}; };
+    const auto or_nothing = [=](Span cols) { return cols.empty() ? kNothing : cols; };
+
+    const Box canvas = bundle_.tiles[0].valid;
+    std::fill_n(maps_[0].rows, canvas.rows.size(), RowPlan{kNothing, kNothing});
+    int view = -1;
+    for (const Lane& lane : bundle_.lanes) {
+      if (std::exchange(view, lane.view) == lane.view) continue;
+      for (int y = canvas.rows.begin; y < canvas.rows.end; ++y)
+        join(maps_[0][y].computed, or_nothing(plan_.canvas.covered(plan_.views[view], y).clipped(canvas.cols)));
+    }
+    for (int l = 1; l <= last_; ++l) {
+      const Box valid = bundle_.tiles[l].valid;
+      const Layer layer = maps_[l - 1].reader;
+      const Span valid_below = maps_[l - 1].pixels.rows;
+      for (int y = valid.rows.begin; y < valid.rows.end; ++y) {
+        const Span rows = layer.reads({y, y + 1}).clipped(valid_below);
+        RowPlan *const first = &maps_[l - 1][rows.begin], *const end = first + rows.size();
+        Span changed = kNothing;
+        for (const RowPlan* row = first; row != end; ++row) join(changed, row->computed);
+        const Span computed = or_nothing(layer.readers(changed).clipped(valid.cols));
+        for (RowPlan* row = first; row != end; ++row) join(row->wanted, computed);
+        maps_[l][y] = {computed, l == last_ ? valid.cols : kNothing};
+      }
+    }
+  }
+
+  RowPlan row_plan(int l, int y) const { return skip_ ? maps_[l][y] : maps_[l].all_columns; }
+
+  // Whether map l's next row waits for more rows of the map before it.
+  bool waits(int l) {
+    const int y = maps_[l].next_row;
+    if (l == 0 || row_plan(l, y).computed.empty() || row_plan(l, y).wanted.empty()) return false;
+    MapState& below = maps_[l - 1];
+    const Span rows = below.reader.reads({y, y + 1}).clipped(below.pixels.rows);
+    if (!kept_) below.next_row = std::max(below.next_row, rows.begin);
+    return below.next_row < rows.end;
+  }
+
+  void produce(int l, int y) {
+    const Tile& tile = bundle_.tiles[l];
+    const MapState& state = maps_[l];
+    const RowPlan row = row_plan(l, y);
+    if (row.wanted.empty()) return;
+    interrupt_.after(row.wanted.size() * state.reader.weights());
+    const Span valid = tile.valid.cols;
+    Vec* const first = state.pixels.at(y, valid.begin);
+    const auto at = [&](int x) { return first + static_cast<ptrdiff_t>(x - valid.begin) * tile.channels; };
+    // 1. The computed pixels. Whole tiles may reach into the padding.
+    Span done{valid.end, valid.end};
+    if (!row.computed.empty()) {
+      done = written(l, row.computed);
+      l ? convolve(l, y, done, at(done.begin)) : gather_.row(bundle_, y, done, at(done.begin));
+      if (!bundle_.aligned) tile.zero_padding(y, valid, first);
+      if (done.end > valid.end) std::fill(at(valid.end), at(done.end), Vec{});
+    }
+    // 2. The background beside them.
+    const Span needed = read(l, row.wanted);
+    if (skip_) network_.background->row(l, y, needed.clipped(valid), done, at(needed.clipped(valid).begin));
+    // 3. The next layer's transform.
+    if (!state.winograd) return;
+    const Span tiles = state.winograd->shape.tiles_of(row.wanted, origin(l + 1));
+    if (l == 0)
+      state.winograd->input_transform<true>(at(needed.begin), tiles, state.transformed, y, state.peaks);
+    else
+      state.winograd->input_transform<false>(at(needed.begin), tiles, state.transformed, y, state.peaks);
+  }
+
+  void convolve(int l, int y, Span cols, Vec* out) {
+    const MapState& below = maps_[l - 1];
+    const Span rows = below.reader.reads({y, y + 1}).clipped(below.pixels.rows);
+    const int64_t runs = int64_t{rows.size()} * below.reader.outputs;
+    if (below.winograd) {
+      const Span tiles = below.winograd->shape.tiles_of(cols, origin(l));
+      below.winograd->row(below.transformed, y, tiles, products_, out);
+      multiplications_ += runs * tiles.size() * below.winograd->shape.points * below.winograd->shape.depth();
+    } else {
+      network_.layers[l - 1].direct->row(below.pixels, y, ConvColumns::of(below.reader, cols), out);
+      multiplications_ += runs * cols.size() * below.reader.kernel * below.reader.inputs;
+    }
+  }
+
+  const Plan& plan_;
+  const Bundle& bundle_;
+  const Gather& gather_;
+  const PipelineLayers network_;
+  const RowsKept* const kept_;
+  const int last_;  // the map of the scores
+  const bool skip_;
+  std::vector<MapState> maps_;
+  InterruptCheck interrupt_;
+  Vec* products_;  // shared by all layers, so that it stays in L1
+  int64_t multiplications_ = 0;
+};
+
+}  // namespace rotsym::ROTSYM_TARGET

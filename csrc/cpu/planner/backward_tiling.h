@@ -1,0 +1,194 @@
+// What the backward pass recomputes: each winner's receptive field or, where those add up to more, the box around the
+// winners of each view.
+#pragma once
+
+#include <numeric>
+#include <tuple>
+#include <vector>
+
+#include "cpu/planner/cost.h"
+#include "cpu/planner/overrides.h"
+#include "cpu/planner/winners.h"
+#include "cpu/runtime/bundle.h"
+
+namespace rotsym::ROTSYM_TARGET {
+
+// A winner within a bundle.
+struct LaneWinner {
+  int lane, row, col;  // in tile coordinates
+  int head;
+  Real grad;
+  bool first_at_pixel;  // is the first at its pixel of its lane
+};
+
+class BackwardTiling {
+ public:
+  // No choice here depends on the threads.
+  BackwardTiling(const Plan& plan, const std::vector<Winner>& winners) : plan_(plan), winners_(winners) {
+    const BackwardTiles forced = winners.empty() ? BackwardTiles::kByWinner : cpu_overrides.backward_tiles;
+    if (forced > BackwardTiles::kByWinner) {
+      best_ = boxes(forced == BackwardTiles::kSparseBands ? kMostBands : 1);
+      best_.sparse = forced != BackwardTiles::kDenseBoxes;
+      return;
+    }
+    best_ = estimate_by_winner();
+    if (forced == BackwardTiles::kCheapest && cost() > kLeastCostPerWinner * static_cast<double>(winners.size()))
+      if (Choice boxed = cheapest_boxes(); boxed.cost < cost()) best_ = std::move(boxed);
+    if (typical().scattered) list_by_winner();
+  }
+
+  int64_t count() const { return static_cast<int64_t>(best_.tiles.size()); }
+  int64_t bundles() const { return best_.bundles(); }
+  double cost() const { return best_.cost; }
+  const BundleShape& typical() const { return best_.typical; }
+  // Whether the last layer runs only at the winners.
+  bool sparse() const { return best_.sparse; }
+
+  // Places bundle `index`, lists its winners by row, column and lane, and returns its group.
+  int place(int64_t index, Bundle& bundle, std::vector<LaneWinner>& lane_winners) const {
+    const WinnerTile *first = &best_.tiles[best_.starts[index]], *end = best_.tiles.data() + best_.starts[index + 1];
+    const bool boxed = !typical().scattered;
+    bundle.used = 0;
+    for (const WinnerTile* tile = first; tile != end; ++tile) {
+      const Winner& at = winners_[tile->begin];
+      bundle.add({at.image, at.view, boxed ? 0 : at.row, boxed ? 0 : at.col});
+    }
+    const Box tile_box = boxed ? joint_box(first, end) : Box{{0, 1}, {0, 1}};
+    bundle.place(plan_, tile_box);
+    lane_winners.clear();
+    for (int lane = 0; lane < bundle.used; ++lane)
+      for (size_t i = first[lane].begin; i < first[lane].end; ++i) {
+        const Winner& winner = winners_[i];
+        lane_winners.push_back({lane, winner.row - bundle.lanes[lane].row, winner.col - bundle.lanes[lane].col,
+                                winner.head, static_cast<Real>(winner.grad), winner.first_at_pixel});
+      }
+    if (boxed && bundle.used > 1)
+      sort_by(&LaneWinner::col, tile_box.cols, lane_winners), sort_by(&LaneWinner::row, tile_box.rows, lane_winners);
+    return winners_[first->begin].group;
+  }
+
+ private:
+  static constexpr int kMostBands = 4, kEnoughBundles = 6, kSamples = 11;
+  static constexpr double kLeastCostPerWinner = 300;  // of fields, to repay weighing anything else
+
+  struct WinnerTile {
+    size_t begin, end;  // of its winners
+    int band = 0, pixels = 1;
+    Box box = {};
+  };
+  struct Choice {
+    std::vector<WinnerTile> tiles;
+    std::vector<size_t> starts{0};  // of the bundles, and last their end
+    BundleShape typical{0, {1, 1}, Pass::kBackward};
+    bool sparse = false;
+    double cost = 0;
+
+    int64_t bundles() const { return static_cast<int64_t>(starts.size()) - 1; }
+  };
+
+  // A bundle runs on one thread, so the others may wait for it.
+  static double elapsed(double each, int64_t bundles) {
+    return each * kNominalThreads * static_cast<double>(ceil_div<int64_t>(bundles, kNominalThreads));
+  }
+
+  static Box joint_box(const WinnerTile* first, const WinnerTile* end) {
+    Box box;
+    for (; first != end; ++first) box = box.joined(first->box);
+    return box;
+  }
+
+  // Stable, by counting.
+  static void sort_by(int LaneWinner::* field, Span range, std::vector<LaneWinner>& lane_winners) {
+    std::vector<size_t> next(range.size() + 1);
+    for (const LaneWinner& winner : lane_winners) ++next[winner.*field - range.begin + 1];
+    std::partial_sum(next.begin(), next.end(), next.begin());
+    for (const LaneWinner& winner : std::vector<LaneWinner>(lane_winners))
+      lane_winners[next[winner.*field - range.begin]++] = winner;
+  }
+
+  // A bundle's tiles share their group's weights, and their band.
+  void assign_lanes(Choice& choice) const {
+    const auto kind = [&](size_t i) { return std::pair(winners_[choice.tiles[i].begin].group, choice.tiles[i].band); };
+    for (size_t i = 1, count = choice.tiles.size(); i <= count; ++i)
+      if (i == count || i == choice.starts.back() + kLanes || kind(i) != kind(i - 1)) choice.starts.push_back(i);
+  }
+
+  Choice estimate_by_winner() const {
+    std::vector<int64_t> pixels(plan_.groups);
+    for (const Winner& winner : winners_) pixels[winner.group] += winner.first_at_pixel;
+    int64_t bundles = 0;
+    for (const int64_t count : pixels) bundles += ceil_div<int64_t>(count, kLanes);
+    Choice choice;
+    choice.typical.count = static_cast<double>(bundles) / plan_.groups, choice.typical.scattered = true;
+    choice.cost = bundles ? elapsed(choice.typical.cost_of_one(plan_), bundles) : 0;
+    return choice;
+  }
+
+  void list_by_winner() {
+    for (size_t i = 0; i < winners_.size(); ++i) {
+      if (winners_[i].first_at_pixel) best_.tiles.push_back({i, i});
+      ++best_.tiles.back().end;
+    }
+    assign_lanes(best_);
+  }
+
+  // Bands of rows share a few views out among threads.
+  Choice cheapest_boxes() const {
+    Choice best = boxes(1);
+    for (int bands = 2; bands <= kMostBands && best.bundles() < kEnoughBundles && best.cost < 2 * cost(); bands *= 2)
+      if (Choice banded = boxes(bands); banded.cost < best.cost) best = std::move(banded);
+    return best;
+  }
+
+  Choice boxes(int bands) const {
+    Choice choice;
+    const int band_rows = ceil_div(plan_.scored_rows().size(), bands);
+    for (size_t i = 0; i < winners_.size(); ++i) {
+      const Winner& winner = winners_[i];
+      const int band = bands > 1 ? (winner.row - plan_.bound) / band_rows : 0;
+      if (winner.first_in_view || band != choice.tiles.back().band) choice.tiles.push_back({i, i, band, 0});
+      WinnerTile& tile = choice.tiles.back();
+      ++tile.end, tile.pixels += winner.first_at_pixel;
+      tile.box = tile.box.joined({{winner.row, winner.row + 1}, {winner.col, winner.col + 1}});
+    }
+    // Where every view has winners, a bundle is then one view of consecutive images, which is read fastest.
+    const auto key = [&](const WinnerTile& tile) {
+      const Winner& at = winners_[tile.begin];
+      return std::tuple(at.group, tile.band, at.image / kLanes, plan_.per_view ? at.view : 0, tile.begin);
+    };
+    if (kLanes > 1 && (bands > 1 || plan_.per_view))
+      std::sort(choice.tiles.begin(), choice.tiles.end(), [&](auto& a, auto& b) { return key(a) < key(b); });
+    assign_lanes(choice);
+    estimate(choice);
+    return choice;
+  }
+
+  // From a sample of the bundles.
+  void estimate(Choice& choice) const {
+    const int64_t bundles = choice.bundles(), samples = std::min<int64_t>(bundles, kSamples);
+    BundleShape& typical = choice.typical;
+    typical.count = static_cast<double>(bundles) / plan_.groups;
+    typical.interleaved = kLanes > 1 && plan_.per_view && winners_.back().image >= kLanes - 1;
+    double total = 0, saved = 0;
+    Size sides{0, 0};
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      const int64_t i = sample * bundles / samples;
+      const WinnerTile *first = &choice.tiles[choice.starts[i]], *end = choice.tiles.data() + choice.starts[i + 1];
+      const Box box = joint_box(first, end);
+      typical.tile = {box.rows.size(), box.cols.size()};
+      double pixels = 0;
+      for (; first != end; ++first) pixels += first->pixels;
+      total += typical.cost_of_one(plan_), saved += typical.saved_at_winners(plan_, pixels);
+      sides = {sides.rows + box.rows.size(), sides.cols + box.cols.size()};
+    }
+    typical.tile = {ceil_div<int>(sides.rows, samples), ceil_div<int>(sides.cols, samples)};
+    choice.sparse = saved > 0;
+    choice.cost = elapsed((total - std::max(saved, 0.0)) / samples, bundles);
+  }
+
+  const Plan& plan_;
+  const std::vector<Winner>& winners_;
+  Choice best_;
+};
+
+}  // namespace rotsym::ROTSYM_TARGET
