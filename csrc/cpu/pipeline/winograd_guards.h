@@ -244,7 +244,7 @@ class ReluGuard {
       const Real allowed = kChance * static_cast<Real>(pixels_[l] * channels) + kStray;
       // A ReLU's input is its bias wherever the layer's is zero. If rounding can drown that, nothing is put down to
       // chance. The bound is tight for the first layer, and overstates the error of later ones.
-      const Real margin = l == 1 ? Real{8} : Real{1} / 64;
+      const Real margin = l == 1 ? Real{2} : Real{1} / 64;
       Vec total{};
       for (int c = 0; pixels_[l] && c < channels; ++c) {
         const Real bias = layers_[l - 1].bias[c] / (kTypicalError * margin);
