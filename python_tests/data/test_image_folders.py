@@ -113,6 +113,7 @@ def test_npz_with_channels_first_or_last(axes, tmp_path):
     [
         ({"pixels": np.zeros((2, 8, 8))}, "named images and labels"),
         ({"X": np.zeros((2, 64)), "y": [0, 1]}, "expected images as"),
+        ({"X": np.zeros((2, 16, 16, 40)), "y": [0, 1]}, "16 channels of 40×16 or 40 channels of 16×16"),
         ({"X": np.zeros((2, 8, 8)), "y": np.eye(2)}, "one label for each"),
         ({"X": np.zeros((2, 8, 8)), "y": [1, 1]}, "two classes"),
         ({"X": np.zeros((2, 8, 8)), "y": np.array([0, {}])}, "pickle"),

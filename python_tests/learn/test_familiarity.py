@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, rotate
 
 from rotsym_ext.data import make_squares
 from rotsym_ext.learn.familiarity import Familiarity, texture
@@ -30,6 +30,12 @@ def test_ordinary_images_are_familiar_and_keep_their_confidence(model):
     images, _ = cells(200, 1)
     assert model.is_unfamiliar(images).mean() <= 0.05
     assert np.median(model.predict_proba(images).max(1)) > 0.8
+
+
+@pytest.mark.parametrize("order", [0, 1, 3])
+def test_turning_an_image_does_not_make_it_unfamiliar(model, order):
+    images = rotate(cells(100, 1)[0], 33, axes=(1, 2), reshape=False, order=order, mode="reflect")
+    assert model.is_unfamiliar(images).mean() <= 0.05
 
 
 ODD = {
@@ -74,6 +80,6 @@ def test_the_limit_holds_for_few_rows_copies_and_junk(count, columns, copies, ju
     train, test = rows[:count].clone(), rows[count:]
     train[:junk] *= 8
     train, folds = train.repeat(copies, 1), np.tile(np.arange(count) % 5, copies)
-    familiarity = Familiarity.fit(train, train, folds)
+    familiarity = Familiarity.fit(train, train, folds, count)
     assert familiarity(test, test).float().mean() <= 0.05
     assert familiarity(test + 10, test).all() and familiarity(test, test + 10).all()

@@ -10,6 +10,7 @@ MAX_PIXELS = 80_000_000
 MAX_LENGTH = 1_000_000  # of one side. Decoders pay for each row, however short
 MAX_VALUES = 4 * MAX_PIXELS
 MAX_CHANNELS = 64
+_LEAST_SIDE = 8
 ORIENTATION_TAG = 274
 # Both black and white drawings on a transparent ground stay visible on mid grey.
 _UNDER_TRANSPARENCY = 0.5
@@ -44,6 +45,12 @@ def channels_first(array: np.ndarray) -> np.ndarray:
     """View an image as (C, H, W). Of three axes, the last holds the channels if it is the shortest."""
     if array.ndim == 2:
         return array[None]
+    first, second, last = array.shape
+    if _LEAST_SIDE <= first == second < last <= MAX_CHANNELS:
+        raise UnusableError(
+            f"may hold {first} channels of {last}×{second} or {last} channels of {second}×{first}; "
+            f"save it with its axes named, or as ({last}, {first}, {second}) or ({first}, {last}, {second})"
+        )
     return array.transpose(2, 0, 1) if array.shape[2] < min(array.shape[:2]) else array
 
 

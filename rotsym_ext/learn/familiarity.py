@@ -13,6 +13,7 @@ _QUANTILE = 0.99
 _FENCE = 3.0  # Tukey's, in interquartile ranges, so that a few odd training images do not raise the limit
 _FEATURE_SHRINKAGE, _TEXTURE_SHRINKAGE = 1.0, 0.05
 _TEXTURE_SPREAD = 0.1  # the least change that counts: a tenth of a standard unit, or of a contrast
+_TAIL = 0.02  # of an image's pixels
 _FLAT = 0.01  # in standard units
 _KEPT_CONFIDENCE = 0.1
 
@@ -26,12 +27,13 @@ class Familiarity(nn.Module):
         self.parts = nn.ModuleList(NeighbourDistance(with_prefix(tensors, f"parts.{index}.")) for index in range(2))
 
     @classmethod
-    def fit(cls, features: Tensor, textures: Tensor, folds: np.ndarray) -> "Familiarity":
-        """From the descriptions of the training images, and folds that keep their copies and groups together."""
+    def fit(cls, features: Tensor, textures: Tensor, folds: np.ndarray, originals: int) -> "Familiarity":
+        """From descriptions of that many `originals` and their copies, in folds that keep related images together."""
         least_spread = float(features.std(0).mean())
+        margin = 1 / math.sqrt(originals) + 4 / originals  # few images show little of the tail
         parts = [
-            _fit_neighbours(features, torch.from_numpy(folds), least_spread, _FEATURE_SHRINKAGE),
-            _fit_neighbours(textures, torch.from_numpy(folds), _TEXTURE_SPREAD, _TEXTURE_SHRINKAGE),
+            _fit_neighbours(features, torch.from_numpy(folds), least_spread, _FEATURE_SHRINKAGE, margin),
+            _fit_neighbours(textures, torch.from_numpy(folds), _TEXTURE_SPREAD, _TEXTURE_SHRINKAGE, margin),
         ]
         return cls({f"parts.{index}.{name}": value for index, part in enumerate(parts) for name, value in part.items()})
 
@@ -63,17 +65,19 @@ class NeighbourDistance(nn.Module):
 def texture(images: Tensor) -> Tensor:
     """Rows that describe standardised images (N, C, H, W), the same for every quarter turn and mirror.
 
-    A classifier's features may ignore what does not part its classes. These hold each channel's mean, its centre's
-    mean, and the logarithms of its contrast and of its curvature at each octave.
+    A classifier's features may ignore what does not part its classes. These hold each channel's mean, that of its
+    centre and of its darkest and brightest pixels, and the logarithms of its contrast and its curvature at each octave.
     """
     height, width = images.shape[2:]
     mean = images.mean((2, 3), keepdim=True)
     centre = images[..., height // 3 : height - height // 3, width // 3 : width - width // 3].mean((2, 3))
+    count = math.ceil(_TAIL * height * width)
+    tails = [images.flatten(2).topk(count, largest=end, sorted=False).values.mean(2) for end in (False, True)]
     powers = [(images - mean).square().mean((2, 3))]
     for octave in range((min(height, width) // 3).bit_length()):
         down, across = (_curvature(images, 2**octave, axis).square().mean((2, 3)) for axis in (2, 3))
         powers.append((down + across) / 12)  # the variance, for white noise
-    return torch.cat([mean.flatten(1), centre, *((power.sqrt() + _FLAT).log() for power in powers)], dim=1)
+    return torch.cat([mean.flatten(1), centre, *tails, *((power.sqrt() + _FLAT).log() for power in powers)], dim=1)
 
 
 def without_confidence(probabilities: np.ndarray) -> np.ndarray:
@@ -90,7 +94,9 @@ def _curvature(images: Tensor, step: int, axis: int) -> Tensor:
     return torch.add(before + after, here, alpha=-2)
 
 
-def _fit_neighbours(rows: Tensor, folds: Tensor, least_spread: float, shrinkage: float) -> dict[str, Tensor]:
+def _fit_neighbours(
+    rows: Tensor, folds: Tensor, least_spread: float, shrinkage: float, margin: float
+) -> dict[str, Tensor]:
     """The state of a `NeighbourDistance`."""
     mean, spread = rows.mean(0), rows.std(0).clamp(min=least_spread or 1)
     gain = (2 * torch.randint(2, spread.shape, generator=torch.Generator().manual_seed(0)) - 1) / spread
@@ -104,7 +110,6 @@ def _fit_neighbours(rows: Tensor, folds: Tensor, least_spread: float, shrinkage:
     radii.clamp_(min=0.1)  # of a standard unit, where images repeat exactly
     scores = torch.cat([_score(radii[held], radii[nearest].mean(1)) for held, nearest in found]).log()
     lower, upper, high = scores.quantile(torch.tensor([0.25, 0.75, _QUANTILE]))
-    margin = 1 / math.sqrt(len(rows)) + 4 / len(rows)  # few images show little of the tail
     limit = high.minimum(upper + _FENCE * (upper - lower)).exp() * (1 + margin)
     whitening = _whitening(rows, shrinkage)
     return {

@@ -1,6 +1,7 @@
 """The two-stage classifier: scattering features, then a support vector machine."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ from torch import Tensor
 from ..data.value_range import Encoding
 from .evaluation.calibration import fit_temperature
 from .evaluation.holdout import folds, inseparable
-from .familiarity import Familiarity
-from .prediction import FittedClassifier, Scores, check_stored_shape, chunks
+from .familiarity_fit import fit_familiarity
+from .prediction import FittedClassifier, Scores, check_stored_shape
 from .scattering_features import ScatteringTransformer
-from .validation import ImageEstimator, fitted_images, reference_sample, training_set
+from .validation import ImageEstimator, fitted_images, training_set
 
 # Up to this many images the whole kernel matrix is computed at once (2 GB at most), which is ten times quicker than
 # libsvm's own kernel.
@@ -82,9 +83,7 @@ class ScatteringClassifier(FittedClassifier, ClassifierMixin, ImageEstimator):
         support = coefficients.any(axis=1)
         self.support_vectors_, self.coefficients_ = rows[support], coefficients[support]
         rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
-        sample, parts = reference_sample(targets, sets, rng)
-        textures = torch.cat([self.features_.textures(images[sample[at]]) for at in chunks(images[: len(sample)])])
-        self.familiarity_ = Familiarity.fit(torch.from_numpy(rows[sample]), textures, parts)
+        self.familiarity_ = fit_familiarity(partial(self._describe, rows), images, targets, sets, rng)
         sample = np.sort(rng.permutation(len(rows))[:_CALIBRATION_ROWS])
         parts = folds(targets[sample], sets[sample], _FOLDS, rng)
         self.temperature_ = self._calibrate(self._kernel(rows[sample]), targets[sample], weights[sample], parts)
@@ -137,6 +136,10 @@ class ScatteringClassifier(FittedClassifier, ClassifierMixin, ImageEstimator):
             return Scores(torch.from_numpy(logits), torch.from_numpy(rows), transformer.textures(images))
 
         return score
+
+    def _describe(self, known: np.ndarray, images: np.ndarray, rows: np.ndarray | None) -> tuple[Tensor, Tensor]:
+        features = self.features_.transform(images) if rows is None else known[rows]
+        return torch.from_numpy(features), self.features_.textures(images)
 
     def _transformer(self) -> ScatteringTransformer:
         """The first stage, on this classifier's device if it names one."""

@@ -12,9 +12,6 @@ from sklearn.utils.validation import check_is_fitted
 from ..data.mixed_scales import check_one_scale
 from ..data.value_range import Encoding, Extremes, ValueRange
 from .arrays import as_images, describe
-from .evaluation.holdout import folds
-
-_REFERENCE_IMAGES, _REFERENCE_FOLDS = 2000, 5
 
 
 class ImageEstimator(BaseEstimator):
@@ -69,12 +66,6 @@ def training_set(
     describe(estimator, images.shape[1:], classes)
     images = images if weights.all() else images[rows]
     return TrainingSet(images, targets[rows], weights[rows], None if members is None else members[rows], rows, encoding)
-
-
-def reference_sample(targets: np.ndarray, sets: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that `Familiarity` is fitted on, and their folds, which keep each of `sets` whole if there are two."""
-    rows = np.sort(rng.permutation(len(targets))[:_REFERENCE_IMAGES])
-    return rows, folds(targets[rows], sets[rows] if np.ptp(sets[rows]) else rows, _REFERENCE_FOLDS, rng)
 
 
 def fitted_images(estimator: Any, X: ArrayLike) -> tuple[np.ndarray, Encoding]:

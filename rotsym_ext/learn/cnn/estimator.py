@@ -1,5 +1,6 @@
 """The scikit-learn classifier for images whose orientation means nothing."""
 
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from ...data.value_range import Encoding
 from ..evaluation.holdout import inseparable
-from ..familiarity import Familiarity
+from ..familiarity_fit import fit_familiarity
 from ..training import resolve_device
-from ..validation import ImageEstimator, TrainingSet, fitted_images, reference_sample, training_set
+from ..validation import ImageEstimator, TrainingSet, fitted_images, training_set
 from .fit import default_epochs, fit_network
 from .inference import FittedNetwork, as_squares, score_squares
 from .network import MIN_SIDE, Architecture, Network
@@ -88,9 +89,9 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
             device=device,
             verbose=self.verbose,
         )
-        rows, folds = reference_sample(data.targets, sets, np.random.default_rng(seed))
-        scores = score_squares(network.to(device), squares[rows] if len(rows) < len(squares) else squares)
-        self.familiarity_, self.network_ = Familiarity.fit(scores.features, scores.textures, folds), network.cpu()
+        score, rng = partial(score_squares, network.to(device)), np.random.default_rng(seed)
+        self.familiarity_ = fit_familiarity(lambda images, _: score(images)[1:], squares, data.targets, sets, rng)
+        self.network_ = network.cpu()
         return self
 
     @classmethod
