@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
+#include <cstring>
 #include <optional>
 
 #include "core/plan.h"
@@ -53,6 +55,13 @@ class CpuRunner {
     run([&](const Threads& threads) { kernels_.rotate_backward(job, threads); });
   }
 
+  CpuEstimate estimate_forward(const Plan& plan, int64_t batch) const {
+    return kernels_.estimate(plan, {batch, {}, nullptr, nullptr, {}}, false);
+  }
+  CpuEstimate estimate_backward(const Plan& plan, int64_t batch, uintptr_t grad, uintptr_t indices) const {
+    return kernels_.estimate(plan, {batch, {}, pointer(grad), static_cast<int64_t*>(pointer(indices)), {}}, true);
+  }
+
  private:
   static void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
@@ -75,6 +84,8 @@ class CpuRunner {
 };
 
 void bind_plan(py::module_& module) {
+  module.attr("FRACTION_BITS") = kFractionBits;
+  module.attr("MAX_KERNEL") = kMaxKernel;
   py::class_<View>(module, "View")
       .def(py::init(
           [](int64_t row, int64_t row_per_row, int64_t row_per_col, int64_t col, int64_t col_per_row,
@@ -104,15 +115,47 @@ void bind_cpu(py::module_& module) {
       .value("cheapest", Layout::kCheapest)
       .value("many_lanes", Layout::kManyLanes)
       .value("one_lane", Layout::kOneLane);
-  py::enum_<BackwardTiles>(module, "Windowing")
+  py::enum_<BackwardTiles>(module, "BackwardTiles")
       .value("cheapest", BackwardTiles::kCheapest)
-      .value("fields", BackwardTiles::kByWinner)
+      .value("by_winner", BackwardTiles::kByWinner)
       .value("dense_boxes", BackwardTiles::kDenseBoxes)
       .value("sparse_boxes", BackwardTiles::kSparseBoxes)
       .value("sparse_bands", BackwardTiles::kSparseBands);
-  module.def("override_cpu", [](Layout layout, BackwardTiles backward_tiles, bool winograd) {
-    cpu_overrides = {layout, backward_tiles, winograd};
+  py::enum_<Algorithm>(module, "Algorithm")
+      .value("cheapest", Algorithm::kCheapest)
+      .value("direct", Algorithm::kDirect)
+      .value("winograd", Algorithm::kWinograd);
+  module.def("override_cpu", [](Layout layout, BackwardTiles backward_tiles, Algorithm algorithm) {
+    cpu_overrides = {layout, backward_tiles, algorithm};
   });
+}
+
+// Passes that the cost model can estimate again and again, without planning them anew.
+struct CpuCostSamples {
+  std::vector<CpuEstimate> estimates;
+};
+
+// For benchmarks/op/fit_cpu_cost.py: the estimates under other coefficients, given in the order of their declaration.
+void bind_cpu_cost_model(py::module_& module) {
+  using Values = std::array<double, sizeof(CpuCoefficients) / sizeof(double)>;
+  static_assert(sizeof(Values) == sizeof(CpuCoefficients));
+  Values defaults;
+  std::memcpy(&defaults, &kCpuCoefficients, sizeof defaults);
+  module.attr("CPU_COEFFICIENTS") = defaults;
+  py::class_<CpuCostSamples>(module, "CpuCostSamples")
+      .def(py::init())
+      .def("add_forward", [](CpuCostSamples& all, const CpuRunner& runner, const Plan& plan,
+                             int64_t batch) { all.estimates.push_back(runner.estimate_forward(plan, batch)); })
+      .def("add_backward",
+           [](CpuCostSamples& all, const CpuRunner& runner, const Plan& plan, int64_t batch, uintptr_t grad,
+              uintptr_t indices) { all.estimates.push_back(runner.estimate_backward(plan, batch, grad, indices)); })
+      .def("costs", [](const CpuCostSamples& all, const Values& values) {
+        CpuCoefficients coefficients;
+        std::memcpy(static_cast<void*>(&coefficients), &values, sizeof coefficients);
+        std::vector<double> costs;
+        for (const CpuEstimate& estimate : all.estimates) costs.push_back(estimate(coefficients));
+        return costs;
+      });
 }
 
 }  // namespace
@@ -123,6 +166,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("cuda_architectures") = "";  // separated by spaces; bind_cuda sets them
   rotsym::bind_plan(module);
   rotsym::bind_cpu(module);
+  rotsym::bind_cpu_cost_model(module);
 #ifdef ROTSYM_WITH_CUDA
   rotsym::bind_cuda(module);
 #endif

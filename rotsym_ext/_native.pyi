@@ -1,6 +1,9 @@
 from typing import Any
 
 compiler: str
+FRACTION_BITS: int
+MAX_KERNEL: int
+CPU_COEFFICIENTS: list[float]
 cuda_architectures: str
 cuda: Any  # only in builds with CUDA kernels
 
@@ -42,14 +45,24 @@ class Layout:
     many_lanes: Layout
     one_lane: Layout
 
-class Windowing:
-    cheapest: Windowing
-    fields: Windowing
-    dense_boxes: Windowing
-    sparse_boxes: Windowing
-    sparse_bands: Windowing
+class BackwardTiles:
+    cheapest: BackwardTiles
+    by_winner: BackwardTiles
+    dense_boxes: BackwardTiles
+    sparse_boxes: BackwardTiles
+    sparse_bands: BackwardTiles
 
-def override_cpu(layout: Layout, windowing: Windowing, winograd: bool, /) -> None: ...
+class Algorithm:
+    cheapest: Algorithm
+    direct: Algorithm
+    winograd: Algorithm
+
+class CpuCostSamples:
+    def add_forward(self, runner: CpuRunner, plan: Plan, batch: int, /) -> None: ...
+    def add_backward(self, runner: CpuRunner, plan: Plan, batch: int, grad: int, indices: int, /) -> None: ...
+    def costs(self, coefficients: list[float], /) -> list[float]: ...
+
+def override_cpu(layout: Layout, backward_tiles: BackwardTiles, algorithm: Algorithm, /) -> None: ...
 def cpu_targets() -> list[str]: ...
 def cpu_target() -> str: ...
 def set_cpu_target(name: str, /) -> None: ...

@@ -34,10 +34,20 @@ ROTSYM_SHARED inline Box argmax_candidates(const Canvas& canvas, const View& vie
   return {{tile.rows.begin, tile.rows.begin + 1}, {tile.cols.begin, tile.cols.begin + 1}};
 }
 
-// True only for a blank tile. A tile of one pixel never counts as one.
-inline bool is_blank(const Canvas& canvas, const View& view, const Layer& first, const Halo& halo, const Box& tile) {
-  const Box candidates = argmax_candidates(canvas, view, first, halo, tile);
-  return candidates.rows.end != tile.rows.end || candidates.cols.end != tile.cols.end;
-}
+// The same test taken apart, for a planner that has time to merge blank tiles along the border too. Two tiles of a view
+// that miss the image have equal scores if they meet the same zero padding.
+struct ReceptiveField {
+  Box box;                    // on the canvas, without the padding
+  bool pads_rows, pads_cols;  // whether any layer reads zero padding along that axis
+
+  ReceptiveField(const Canvas& canvas, const Layer& first, const Halo& halo, const Box& tile) {
+    const Box padded = first.input_box(halo.of(tile));
+    box = padded.clipped({canvas.rows, canvas.cols});
+    pads_rows = !halo.unclipped(tile.rows).within(halo.limit.rows) || !padded.rows.within(canvas.rows);
+    pads_cols = !halo.unclipped(tile.cols).within(halo.limit.cols) || !padded.cols.within(canvas.cols);
+  }
+
+  bool misses_image(const Canvas& canvas, const View& view) const { return canvas.misses(view, box.rows, box.cols); }
+};
 
 }  // namespace rotsym

@@ -5,6 +5,9 @@
 
 namespace rotsym {
 
+// The largest kernel size. The CPU kernels keep a pointer for each kernel row on the stack.
+constexpr int kMaxKernel = 255;
+
 // One convolution of one group, with "same" zero padding. A layer option is a field here, which each back end's
 // epilogue applies.
 struct Layer {

@@ -37,7 +37,9 @@ struct Plan {
   int view_count() const { return static_cast<int>(views.size()); }
   // The readout, seen as a convolution without bias or ReLU.
   Layer readout() const { return {layers.back().outputs, heads, 1, 1}; }
-  // The positions of the last map that compete for the maximum.
+  // Layer depth() is the readout.
+  Layer layer(int l) const { return l < depth() ? layers[l] : readout(); }
+  // The positions of the last map that compete  for the maximum.
   Span scored_rows() const { return {bound, maps.back().rows - bound}; }
   Span scored_cols() const { return {bound, maps.back().cols - bound}; }
   Box scored() const { return {scored_rows(), scored_cols()}; }
@@ -51,9 +53,8 @@ struct Plan {
 
   // From the last map to the output of layer l. For the last layer and the readout, that is the identity.
   Halo halo(int l) const {
-    const auto capped = [](int64_t value) {
-      return static_cast<int>(std::min<int64_t>(value, 1 << 20));
-    };  // past any canvas
+    constexpr int64_t kPastAnyCanvas = 1 << 20;
+    const auto capped = [=](int64_t value) { return static_cast<int>(std::min(value, kPastAnyCanvas)); };
     Halo halo{1, 0, 0, maps.back()};
     for (int later = depth() - 1; later > l; --later) {
       const Layer& layer = layers[later];
@@ -67,10 +68,10 @@ struct Plan {
     return halo;
   }
 
-  // The most of its input map that layer l reads for a block of outputs.
-  Size input_block(int l, Size block, int most_maps = 1) const {
-    return {std::min(layers[l].reads({0, block.rows}).size(), most_maps * maps[l].rows),
-            std::min(layers[l].reads({0, block.cols}).size(), most_maps * maps[l].cols)};
+  // The size of layer l's input for a tile of its output, capped at `most_maps` times the input map.
+  Size input_tile(int l, Size output, int most_maps = 1) const {
+    return {std::min(layers[l].reads({0, output.rows}).size(), most_maps * maps[l].rows),
+            std::min(layers[l].reads({0, output.cols}).size(), most_maps * maps[l].cols)};
   }
 };
 

@@ -94,7 +94,8 @@ class Sampler {
   // For device code, which reads the pitch from the same `canvas` in its kernel parameters and so needs no copy.
   ROTSYM_SHARED Tap tap(const Canvas& canvas, const View& view, int row, int col) const {
     const int i = view.row.at(row, col), j = view.col.at(row, col);
-    return {offset(canvas.image_cols, i, j), static_cast<bool>(rows_.reads(i) & cols_.reads(j))};
+    return {offset(canvas.image_cols, i, j),
+            static_cast<bool>(int{rows_.reads(i)} & int{cols_.reads(j)})};  // && would branch
   }
 
   // The next two are for loops that step fixed-point coordinates themselves, which in idle lanes may wrap around. They

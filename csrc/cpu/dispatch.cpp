@@ -1,3 +1,4 @@
+// Chooses at run time among the instruction sets that target.cpp was compiled for.
 #include <atomic>
 #include <stdexcept>
 

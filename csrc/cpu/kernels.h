@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/plan.h"
+#include "cpu/planner/coefficients.h"
 #include "cpu/runtime/threads.h"
 
 namespace rotsym {
@@ -18,17 +19,20 @@ struct Rotation {
 };
 
 struct ForwardReport {
-  int64_t multiplications;       // of weights
-  std::vector<int64_t> inexact;  // the rows that need direct convolution, as recompute.h takes them
+  int64_t multiplications;       // by weights
+  std::vector<int64_t> inexact;  // the rows of `values` that failed a Winograd guard, for recompute.h
 };
 
 // For one instruction set and one dtype.
 struct Kernels {
-  int64_t (*forward)(const Plan&, const Arguments&,
-                     const Threads&);  // returns the multiplications of weights that it did
+  // Returns the number of multiplications by weights that it did.
+  int64_t (*forward)(const Plan&, const Arguments&, const Threads&);
   void (*backward)(const Plan&, const Arguments&, const Threads&);
   void (*rotate)(const Rotation&, const Threads&);
   void (*rotate_backward)(const Rotation&, const Threads&);
+  // The cost model's estimate for a pass under `cpu_overrides`, in the many-lanes layout unless they force the other.
+  // It reads only the batch size and, for the backward pass, the gradient and the indices.
+  CpuEstimate (*estimate)(const Plan&, const Arguments&, bool backward);
 };
 
 // The instruction sets that this CPU can run, best first.

@@ -1,13 +1,25 @@
-// Compiled once for each instruction set, dtype and layout, which the build names in ROTSYM_TARGET, ROTSYM_REAL and
-// ROTSYM_ONE_LANE. The main layout hands a call to its twin, ROTSYM_TWIN, where that would be faster.
+// The one translation unit of the CPU kernels. It is compiled for each instruction set, dtype and layout, which the
+// build names in ROTSYM_TARGET, ROTSYM_REAL and ROTSYM_ONE_LANE. Calls enter the many-lanes build, which hands them to
+// its one-lane twin, ROTSYM_TWIN, if that estimates a lower cost.
 #include <cmath>
 #include <optional>
 
+#include "cpu/backward/argmax_gradient.h"
 #include "cpu/backward/backward.h"
-#include "cpu/forward/forward.h"
+#include "cpu/forward/argmax_output.h"
 #include "cpu/forward/recompute.h"
 #include "cpu/kernels.h"
 #include "cpu/sampling/rotate.h"
+
+namespace rotsym::ROTSYM_TARGET {
+
+CpuEstimate estimate_in_layout(const Plan& plan, const Arguments& arguments, bool backward) {
+  if (!backward) return estimate_of(plan, ForwardSchedule(plan, arguments.batch, 1).cost_terms());
+  const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, Threads{nullptr, 1});
+  return estimate_of(plan, BackwardTiling(plan, winners).cost_terms());
+}
+
+}  // namespace rotsym::ROTSYM_TARGET
 
 #ifdef ROTSYM_ONE_LANE
 
@@ -17,14 +29,14 @@ std::optional<ForwardReport> forward_within(double cost, const Plan& plan, const
                                             const Threads& threads, bool winograd) {
   const ForwardSchedule schedule(plan, arguments.batch, threads.count);
   if (schedule.cost() >= cost) return std::nullopt;
-  return Forward(plan, arguments, schedule, threads, winograd).run();
+  return ArgmaxOutput(plan, arguments, schedule, threads, winograd).run();
 }
 
 bool backward_within(double cost, const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners,
                      const Threads& threads) {
   const BackwardTiling tiling(plan, winners);
   if (tiling.cost() >= cost) return false;
-  run_backward(plan, arguments, tiling, threads);
+  run_backward<ArgmaxGradient>(plan, arguments, tiling, threads);
   return true;
 }
 
@@ -32,8 +44,9 @@ bool backward_within(double cost, const Plan& plan, const Arguments& arguments, 
 
 #else
 
-// These run only if they expect to take less than `cost`.
 namespace rotsym::ROTSYM_TWIN {
+CpuEstimate estimate_in_layout(const Plan&, const Arguments&, bool backward);
+// These two run only if their estimate is below `cost`.
 std::optional<ForwardReport> forward_within(double cost, const Plan&, const Arguments&, const Threads&, bool winograd);
 bool backward_within(double cost, const Plan&, const Arguments&, const std::vector<Winner>&, const Threads&);
 }  // namespace rotsym::ROTSYM_TWIN
@@ -42,14 +55,15 @@ namespace rotsym::ROTSYM_TARGET {
 
 static double cost_to_beat(double own) {
   const Layout layout = cpu_overrides.layout;
-  return layout == Layout::kCheapest ? own : layout == Layout::kOneLane ? INFINITY : 0;
+  if (layout == Layout::kCheapest) return own;
+  return layout == Layout::kOneLane ? INFINITY : 0;
 }
 
 static ForwardReport forward_once(const Plan& plan, const Arguments& arguments, const Threads& threads, bool winograd) {
   const ForwardSchedule schedule(plan, arguments.batch, threads.count);
   if (auto done = ROTSYM_TWIN::forward_within(cost_to_beat(schedule.cost()), plan, arguments, threads, winograd))
     return std::move(*done);
-  return Forward(plan, arguments, schedule, threads, winograd).run();
+  return ArgmaxOutput(plan, arguments, schedule, threads, winograd).run();
 }
 
 static int64_t forward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
@@ -65,10 +79,15 @@ static void backward(const Plan& plan, const Arguments& arguments, const Threads
   const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, threads);
   const BackwardTiling tiling(plan, winners);
   if (ROTSYM_TWIN::backward_within(cost_to_beat(tiling.cost()), plan, arguments, winners, threads)) return;
-  run_backward(plan, arguments, tiling, threads);
+  run_backward<ArgmaxGradient>(plan, arguments, tiling, threads);
 }
 
-extern const Kernels kKernels{forward, backward, rotate, rotate_backward};
+static CpuEstimate estimate(const Plan& plan, const Arguments& arguments, bool backward) {
+  if (cpu_overrides.layout == Layout::kOneLane) return ROTSYM_TWIN::estimate_in_layout(plan, arguments, backward);
+  return estimate_in_layout(plan, arguments, backward);
+}
+
+extern const Kernels kKernels{forward, backward, rotate, rotate_backward, estimate};
 
 }  // namespace rotsym::ROTSYM_TARGET
 

@@ -146,20 +146,22 @@ BACK_ENDS = [
 ]
 
 
-WINDOWINGS = list(_native.Windowing.__members__)
+WINDOWINGS = list(_native.BackwardTiles.__members__)
 
 
 @contextmanager
-def running_on(back_end, windowing="cheapest", winograd=False):
+def running_on(back_end, backward_tiles="cheapest", winograd=False):
     """The device for one of BACK_ENDS, with that instruction set and layout forced."""
     before = _native.cpu_target()
     if back_end != "cuda":
         target, layout = back_end.split("-")
         _native.set_cpu_target(target)
-        _native.override_cpu(getattr(_native.Layout, layout), getattr(_native.Windowing, windowing), winograd)
+        tiles = getattr(_native.BackwardTiles, backward_tiles)
+        algorithm = _native.Algorithm.winograd if winograd else _native.Algorithm.cheapest
+        _native.override_cpu(getattr(_native.Layout, layout), tiles, algorithm)
     try:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             yield torch.device("cuda" if back_end == "cuda" else "cpu")
     finally:
         _native.set_cpu_target(before)
-        _native.override_cpu(_native.Layout.cheapest, _native.Windowing.cheapest, False)
+        _native.override_cpu(_native.Layout.cheapest, _native.BackwardTiles.cheapest, _native.Algorithm.cheapest)

@@ -40,7 +40,7 @@ large_cases = pytest.mark.parametrize("case", LARGE.values(), ids=LARGE)
 
 
 @pytest.fixture(params=BACK_ENDS)
-def backend(request):
+def back_end(request):
     with running_on(request.param) as device:
         yield device
 
@@ -59,12 +59,12 @@ def test_random_configurations(back_end, dtype, examples):
         assert_matches_reference(case, case.inputs(dtype, back_end))
 
 
-@pytest.mark.parametrize("windowing", WINDOWINGS)
+@pytest.mark.parametrize("backward_tiles", WINDOWINGS)
 @pytest.mark.parametrize("cpu", CPU_BACK_ENDS)
-def test_every_method_on_random_configurations(cpu, windowing, examples):
+def test_every_method_on_random_configurations(cpu, backward_tiles, examples):
     for seed in examples(12):
-        case = random_case(zlib.crc32(f"{cpu} {windowing} {seed}".encode()))
-        with running_on(cpu, windowing, winograd=seed % 3 > 0):
+        case = random_case(zlib.crc32(f"{cpu} {backward_tiles} {seed}".encode()))
+        with running_on(cpu, backward_tiles, winograd=seed % 3 > 0):
             assert_matches_reference(case, case.inputs(torch.float64 if seed % 4 == 3 else torch.float32))
 
 
@@ -89,14 +89,14 @@ def test_winograd_at_every_kernel_size_and_stride(cpu, size, stride):
         assert torch.equal(case.fused(*flat).indices, case.plain(*[x.double() for x in flat]).indices)
 
 
-@pytest.mark.parametrize("windowing", ["dense_boxes", "sparse_boxes"])
+@pytest.mark.parametrize("backward_tiles", ["dense_boxes", "sparse_boxes"])
 @pytest.mark.parametrize("cpu", CPU_BACK_ENDS[:2])
 @pytest.mark.parametrize("strides", [(1, 1, 1), (2, 1, 2), (1, 4, 1)])
-def test_gradients_roll_down_a_tall_view(cpu, windowing, strides):
+def test_gradients_roll_down_a_tall_view(cpu, backward_tiles, strides):
     options = {"angles": [0.0, 180.0], "expand": False, "strides": strides, "per_view": True}
     case = Case((3, 2, 130, 24), (5, 4, 6), (4, 3, 5), 150, options)
     for winograd in (False, True):
-        with running_on(cpu, windowing, winograd):
+        with running_on(cpu, backward_tiles, winograd):
             assert_matches_reference(case, case.inputs(torch.float64))
 
 

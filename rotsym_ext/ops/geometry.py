@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
+from .._native import FRACTION_BITS
 from .options import Views, check_finite
 
-FRACTION_BITS = 45  # kFractionBits in csrc/core/geometry.h
 ONE = 1 << FRACTION_BITS
 MAX_SIDE = 32768  # keeps the maps within 64 bits and an image plane within 31
 TIE_MARGIN = round(1e-9 * ONE)  # a coordinate this little above a half still rounds down

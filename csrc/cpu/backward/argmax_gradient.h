@@ -1,23 +1,15 @@
-// Where a bundle's gradient starts: at the winners, through the readout and, if they are sparse, the last layer.
+// The gradient source of ArgmaxOutput. It is sparse: one pixel of the scores for each result.
 #pragma once
 
 #include <vector>
 
-#include "cpu/pipeline/row_pipeline.h"
+#include "cpu/backward/backprop.h"
 #include "cpu/planner/backward_tiling.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
-// One group's layers, and where its gradients are summed.
-struct BackwardLayers {
-  const PackedLayer* layers;
-  const Real* readout;
-  Interrupt* interrupt;  // or null
-  // Per layer, and for the weights the readout too. A layer's weights are null where they are frozen.
-  std::vector<Real*> weight_sums, bias_sums;
-};
-
-// Takes the winners of one pixel of a bundle back through the readout.
+// The readout's wgrad and dgrad for the winners at one pixel of a bundle. Each lane has its own heads, so the pixel is
+// transposed and each winner is an axpy.
 class ReadoutBackward {
  public:
   ReadoutBackward(const Plan& plan, const BackwardLayers& network, Scratch& scratch)
@@ -51,13 +43,18 @@ class ReadoutBackward {
   Real* const by_lane_;  // the pixel and then its gradient, as [lane][channel]
 };
 
-// Gives the gradient of the top map, row by row. That is the last map or, with `sparse`, the last layer's input.
+// Gives the gradient of the last map. If the tiling is sparse, it also runs the last layer, in both directions, at the
+// winners alone: it copies their patches side by side (im2col), and gives the gradient of that layer's input.
 class ArgmaxGradient {
  public:
-  ArgmaxGradient(const Plan& plan, const Bundle& bundle, const BackwardLayers& network,
-                 const std::vector<LaneWinner>& lane_winners, bool sparse, Scratch& scratch)
-      : top_(plan.depth() - sparse),
-        sparse_(sparse),
+  using Tiling = BackwardTiling;
+  using OutputGradient = std::vector<LaneWinner>;  // of one bundle, as Tiling::place() lists it
+
+  ArgmaxGradient(const Plan& plan, const Tiling& tiling, const Bundle& bundle, const BackwardLayers& network,
+                 const OutputGradient& lane_winners, Scratch& scratch)
+      : top_(plan.depth() - tiling.sparse()),
+        sparse_(tiling.sparse()),
+        lane_winners_(lane_winners),
         layer_(plan.layers.back()),
         network_(network),
         readout_(plan, network, scratch),
@@ -65,7 +62,7 @@ class ArgmaxGradient {
         next_(lane_winners.data()),
         end_(next_ + lane_winners.size()),
         zeroed_(bundle.tiles[top_].valid.rows.begin) {
-    if (!sparse) return;
+    if (!sparse_) return;
     const int64_t pixels = std::count_if(next_, end_, [](const LaneWinner& winner) { return winner.first_at_pixel; });
     const int rows = bundle.tiles.back().valid.rows.size();
     band_ = static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(int64_t{rows} * kWantedSlots * kLanes, pixels), rows));
@@ -75,14 +72,12 @@ class ArgmaxGradient {
     patch_grads_ = RowBuffer(scratch, patches_.rows, {0, batch * layer_.kernel}, layer_.inputs);
     map_ = RowBuffer(scratch, {0, 1}, {0, kept}, layer_.outputs);
     grad_ = RowBuffer(scratch, {0, 1}, {0, kept}, layer_.outputs);
-    bias_ = BiasGradient(scratch, layer_.outputs);
+    epilogue_ = EpilogueBackward(scratch, layer_);
   }
 
   int top() const { return top_; }
-  // How many rows past the one asked for it may read and write.
   int lead() const { return sparse_ ? layer_.reads({0, band_}).size() - 1 : 0; }
 
-  // Rows must be asked for in order.
   void row(int y, RowPipeline& pipeline, const RowBuffer& grad) {
     reach(y + 1, pipeline, grad);
     if (sparse_) {
@@ -99,17 +94,26 @@ class ArgmaxGradient {
     }
   }
 
-  // Of the last layer, where that is sparse.
-  const BiasGradient& bias() const { return bias_; }
-
   void finish() {
-    if (sparse_) flush_wgrad(), bias_.add_to(network_.bias_sums[top_]);
+    if (!sparse_) return;
+    flush_wgrad();
+    epilogue_.add_bias_gradient(network_.bias_sums[top_]);
+  }
+
+  // The scores count as a single channel.
+  std::vector<double> squares(int l) const {
+    if (sparse_ && l == top_ + 1) return epilogue_.squares();
+    double total = 0;
+    for (const LaneWinner& winner : lane_winners_) total += static_cast<double>(winner.grad) * winner.grad;
+    return {total};
   }
 
  private:
-  // A slot holds one winning pixel in each lane, from whichever tiles. A batch of slots is multiplied at once.
+  // A slot is one pixel of the im2col row: it holds a winning pixel in each lane, from any of the bundle's tiles. A
+  // batch of slots is one GEMM.
   static constexpr int kWantedSlots = kLanes > 1 ? 3 : 8, kBatchSlots = 2 * kWantedSlots, kKeptSlots = 32;
 
+  // Advances the pipeline to row `end`, and zeroes the gradient up to there.
   void reach(int end, RowPipeline& pipeline, const RowBuffer& grad) {
     end = std::min(end, grad.rows.end);
     pipeline.advance(top_, end);
@@ -118,9 +122,9 @@ class ArgmaxGradient {
 
   ConvColumns slots(int first, int count) const { return {count, first, first * layer_.kernel, layer_.kernel}; }
 
-  // Lays the next winners' patches of the last layer's input side by side, and runs the layer on that one row.
+  // Runs the last layer, forward and backward, on the next batch of winners.
   void run_batch(RowPipeline& pipeline, const RowBuffer& grad) {
-    // 1. The batch.
+    // 1. Choose the batch.
     const LaneWinner* const first = next_;
     const int most = patch_grads_.cols.size() / layer_.kernel * kLanes;
     int pixels = 0;
@@ -131,25 +135,27 @@ class ArgmaxGradient {
     const ConvColumns columns = slots(std::exchange(used_, used_ + count), count);
     reach(layer_.reads({first->row, next_[-1].row + 1}).end, pipeline, grad);
 
-    // 2. Forward.
+    // 2. im2col, and the forward GEMM.
     for (int y = patches_.rows.begin; y < patches_.rows.end; ++y)
       patches_.zero(y, {columns.first_in, used_ * layer_.kernel});
     for_each_value(first, pipeline.pixels(top_), patches_, columns.first_out,
                    [](Real& map, Real& patch) { patch = map; });
     network_.layers[top_].direct->row(patches_, 0, columns, map_.at(0, columns.first_out));
 
-    // 3. The readout and the ReLU.
+    // 3. Backward through the readout and the epilogue.
     grad_.zero(0, {columns.first_out, used_});
     const LaneWinner* winner = first;
     for (int slot = columns.first_out; slot < used_; ++slot) {
       in_slot_.clear();
-      for (int lane = -1; winner != next_ && (lane += winner->first_at_pixel) < kLanes; ++winner)
+      for (int lane = -1; winner != next_ && lane + winner->first_at_pixel < kLanes; ++winner) {
+        lane += winner->first_at_pixel;
         in_slot_.emplace_back(*winner).lane = lane;
+      }
       readout_.run(in_slot_.data(), in_slot_.data() + in_slot_.size(), map_.at(0, slot), grad_.at(0, slot));
     }
-    bias_.add_row(map_, grad_, 0, {columns.first_out, used_});
+    epilogue_.row(map_, grad_, 0, {columns.first_out, used_});
 
-    // 4. Back through the layer.
+    // 4. dgrad, and col2im.
     if (!network_.layers[top_].dgrad) return;
     for (int y = patches_.rows.begin; y < patches_.rows.end; ++y)
       network_.layers[top_].dgrad->row(grad_, {count, columns.first_out, 0, layer_.kernel}, y, patch_grads_,
@@ -157,7 +163,7 @@ class ArgmaxGradient {
     for_each_value(first, grad, patch_grads_, 0, [](Real& map, Real& patch) { map += patch; });
   }
 
-  // Visits each value of the batch's patches, in `whole` and in its slot.
+  // Calls visit(value in `map`, value in its slot of `patches`) for each value of the batch's patches.
   template <class Visit>
   void for_each_value(const LaneWinner* winner, const RowBuffer& map, const RowBuffer& patches, int first_slot,
                       Visit visit) const {
@@ -183,17 +189,18 @@ class ArgmaxGradient {
 
   const int top_;
   const bool sparse_;
+  const OutputGradient& lane_winners_;
   const Layer layer_;
   const BackwardLayers& network_;
   const ReadoutBackward readout_;
   InterruptCheck interrupt_;
   const LaneWinner *next_, *const end_;
-  int zeroed_;  // the first row of the top map's gradient that is not begun
+  int zeroed_;  // the end of the rows that reach() has zeroed
 
   int band_ = 1;  // the most rows of the last map in a batch
-  int used_ = 0;  // the slots that wait to be added to the weights' gradient
+  int used_ = 0;  // the slots that wait for wgrad
   RowBuffer patches_, patch_grads_, map_, grad_;
-  BiasGradient bias_;
+  EpilogueBackward epilogue_;
   std::vector<LaneWinner> in_slot_;
 };
 

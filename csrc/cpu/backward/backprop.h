@@ -1,19 +1,37 @@
-// Takes the winners' gradients back through one bundle's tiles. The recomputed maps and their gradients roll down
-// the tiles together, so that only a receptive field's worth of rows is kept.
+// Backpropagation through one bundle, with recomputation. The row pipeline recomputes the maps, and dgrad and wgrad
+// follow it down the tile, so only about a receptive field's rows of each map and gradient are kept.
+//
+// The gradient comes from a source, which differentiates the readout and adds to its sums. A source has:
+//
+//     top()                     the map whose gradient it gives; it differentiates all later layers itself
+//     row(y, pipeline, grad)    completes row y of that gradient; rows are asked for from the top down
+//     lead()                    how many rows past y it may advance the pipeline and write
+//     finish()                  after the last row
+//     squares(l)                as Backprop::squares(), for the maps after top()
 #pragma once
 
 #include <vector>
 
-#include "cpu/backward/argmax_gradient.h"
+#include "cpu/pipeline/row_pipeline.h"
 #include "cpu/pipeline/winograd_guards.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
+// One group's layers, and where a bundle adds their gradients.
+struct BackwardLayers {
+  const PackedLayer* layers;
+  const Real* readout;
+  Interrupt* interrupt;  // or null
+  // Per layer. `weight_sums` ends with the readout's, and is null for a layer whose weights are frozen.
+  std::vector<Real*> weight_sums, bias_sums;
+};
+
+template <class Source>
 class Backprop {
  public:
-  // Stages before `lowest` need no gradient. `guard` is null if every layer is direct.
-  Backprop(const Plan& plan, const Bundle& bundle, const Gather& gather, const BackwardLayers& network,
-           ArgmaxGradient& source, int lowest, ReluGuard* guard, Scratch& scratch)
+  // Maps before `lowest` need no gradient. `guard` is null if every layer is direct.
+  Backprop(const Plan& plan, const Bundle& bundle, const Gather& gather, const BackwardLayers& network, Source& source,
+           int lowest, ReluGuard* guard, Scratch& scratch)
       : plan_(plan),
         bundle_(bundle),
         network_(network),
@@ -36,23 +54,23 @@ class Backprop {
     }
     source_.finish();
     if (guard_) guard_->update(pipeline_);
-    for (int l = std::max(bottom_, 1); l <= top_; ++l) maps_[l].bias.add_to(network_.bias_sums[l - 1]);
+    for (int l = std::max(bottom_, 1); l <= top_; ++l) maps_[l].epilogue.add_bias_gradient(network_.bias_sums[l - 1]);
     return maps_[0].pixels;
   }
 
-  // After run(): the squares of map l's gradient, summed by channel. Empty where that was not needed.
-  std::vector<double> squares(int l) const { return (l > top_ ? source_.bias() : maps_[l].bias).squares(); }
+  // After run(): the squared norm of each channel of map l's gradient, or empty if that was not computed.
+  std::vector<double> squares(int l) const { return l > top_ ? source_.squares(l) : maps_[l].epilogue.squares(); }
 
  private:
-  // The gradient of one map.
+  // The gradient of one map, and the state of the layer that produced the map.
   struct MapState {
-    const WinogradBackward* producer = nullptr;  // of the layer that made the map, if it has that form
-    int tiles = 0;                               // of that layer
-    int band = 1;                                // the rows that its weights' gradient is summed over at a time
+    const WinogradBackward* producer = nullptr;  // null if that layer is direct
+    int tiles = 0;                               // its Winograd tiles in a row
+    int band = 1;                                // the rows in one call of its wgrad
     int next_row = 0, next_summed = 0;
-    RowBuffer pixels, dy;       // `result` is what that layer's adjoint reads: the same rows, or their transform
-    RowBuffer transformed_row;  // room for the adjoint of the next layer
-    BiasGradient bias;
+    RowBuffer pixels, dy;       // `dy` is what its dgrad and wgrad read: `pixels` itself, or their transform
+    RowBuffer transformed_row;  // room for the next layer's Winograd dgrad
+    EpilogueBackward epilogue;
   };
 
   Box valid(int l) const { return bundle_.tiles[l].valid; }
@@ -70,7 +88,8 @@ class Backprop {
     return maps;
   }
 
-  // A map runs `lead` rows ahead of its gradient. Its ReLU needs those rows, and the next layer's weights a band more.
+  // The pipeline runs `lead` rows of a map ahead of its gradient. The epilogue's backward needs those rows, and the
+  // next layer's wgrad a band more.
   std::vector<RowsKept> rows_to_keep() const {
     std::vector<RowsKept> kept(plan_.depth() + 2);
     int lead = source_.lead();
@@ -81,8 +100,10 @@ class Backprop {
       };
       const int for_weights = reads(lead + maps_[l + 1].band);
       lead = reads(lead + 1) - 1;
-      kept[l] = maps_[l + 1].producer ? RowsKept{l >= std::max(bottom_, 1) ? lead + 1 : 0, for_weights}
-                                      : RowsKept{for_weights, 0};
+      if (maps_[l + 1].producer)
+        kept[l] = {l >= std::max(bottom_, 1) ? lead + 1 : 0, for_weights};
+      else
+        kept[l] = {for_weights, 0};
     }
     return kept;
   }
@@ -94,13 +115,14 @@ class Backprop {
         l ? std::max(state.band, ceil_div(plan_.layers[l - 1].kernel, plan_.layers[l - 1].stride)) : map.rows.size();
     state.pixels = RowBuffer(scratch, map.rows, map.cols, map.channels,
                              (state.producer ? 1 : read) + (l == top_ ? source_.lead() : 0));
-    state.dy = state.producer
-                   ? state.producer->shape.allocate_transformed(scratch, map.rows, state.tiles, map.channels, read)
-                   : state.pixels;
+    if (state.producer)
+      state.dy = state.producer->shape.allocate_transformed(scratch, map.rows, state.tiles, map.channels, read);
+    else
+      state.dy = state.pixels;
     if (const WinogradBackward* reader = l < top_ ? maps_[l + 1].producer : nullptr)
       state.transformed_row =
           reader->shape.allocate_transformed(scratch, map.rows, maps_[l + 1].tiles, reader->shape.channels, 1);
-    state.bias = BiasGradient(scratch, map.channels);
+    if (l > 0) state.epilogue = EpilogueBackward(scratch, plan_.layers[l - 1]);
   }
 
   // Whether map l's next row waits for more rows of the map after it.
@@ -114,7 +136,7 @@ class Backprop {
     const RowBuffer& grad = state.pixels;
     const Span cols = valid(l).cols;
     interrupt_.after(cols.size() * plan_.layers[std::max(l - 1, 0)].weights());
-    // 1. From the map after it.
+    // 1. The source, or the next layer's dgrad.
     if (l == top_) {
       source_.row(y, pipeline_, grad);
     } else {
@@ -128,15 +150,15 @@ class Backprop {
                                       StoreMode::kAccumulate);
     }
     if (l == 0) return;
-    // 2. Through the ReLU.
+    // 2. The epilogue's backward, and Winograd's transform.
     pipeline_.advance(l, y + 1);
-    state.bias.add_row(pipeline_.pixels(l), grad, y, cols);
+    state.epilogue.row(pipeline_.pixels(l), grad, y, cols);
     if (state.producer) {
       guard_->inspect(pipeline_, l, y, cols);
       grad.zero(y, {cols.end, grad.cols.end});
       state.producer->transform_gradient(grad.at(y, cols.begin), state.tiles, state.dy, y);
     }
-    // 3. To the weights.
+    // 3. wgrad, once a band of rows is complete.
     Real* const sums = network_.weight_sums[l - 1];
     if (!sums || (y + 1 < state.next_summed + state.band && y + 1 < grad.rows.end)) return;
     const Span rows{std::exchange(state.next_summed, y + 1), y + 1};
@@ -151,7 +173,7 @@ class Backprop {
   const Plan& plan_;
   const Bundle& bundle_;
   const BackwardLayers& network_;
-  ArgmaxGradient& source_;
+  Source& source_;
   ReluGuard* const guard_;
   InterruptCheck interrupt_;
   const int top_, bottom_;

@@ -1,4 +1,5 @@
-// The backward pass: share out the winners' tiles, and sum their gradients in a fixed order.
+// The backward pass. Each bundle sums its parameter gradients in a buffer of its own, and those are added up in bundle
+// order, so the result does not depend on the threads.
 #pragma once
 
 #include <vector>
@@ -10,15 +11,19 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
+// `Source` is a gradient source (backprop.h). It names the `Tiling` that places its bundles, and the `OutputGradient`
+// that the tiling hands it for each.
+template <class Source>
 class Backward {
  public:
-  Backward(const Plan& plan, const Arguments& arguments, const BackwardTiling& tiling, const Threads& threads,
-           bool winograd)
+  using Tiling = typename Source::Tiling;
+
+  Backward(const Plan& plan, const Arguments& arguments, const Tiling& tiling, const Threads& threads, bool winograd)
       : plan_(plan),
         arguments_(arguments),
         grads_(arguments.grads),
         tiling_(tiling),
-        threads_(threads.worth(3 * tiling.cost())),
+        threads_(threads.worth(kBackwardConvolutions * tiling.cost())),
         lowest_(lowest_map()),
         winograd_(plan, tiling.typical(), winograd ? plan.depth() - tiling.sparse() : 0),
         packed_(plan, arguments.inputs, threads_,
@@ -28,9 +33,9 @@ class Backward {
                 }),
         bound_(plan, packed_) {
     for (int l = 0; l < plan.depth(); ++l) {
-      const ptrdiff_t weights = !grads_.weights[l] ? 0
-                                : winograd_[l]     ? packed_[0][l].winograd_backward->wgrad_size()
-                                                   : plan.layers[l].weights();
+      ptrdiff_t weights = 0;
+      if (grads_.weights[l])
+        weights = winograd_[l] ? packed_[0][l].winograd_backward->wgrad_size() : plan.layers[l].weights();
       offsets_.push_back(offsets_.back() + plan.layers[l].outputs + weights);
     }
     offsets_.push_back(offsets_.back() + plan.readout().weights());
@@ -38,6 +43,7 @@ class Backward {
 
   // Returns false if Winograd's method was not exact enough, in which case the gradients are unfinished.
   bool run() {
+    // 1. Buffers.
     const ptrdiff_t size = offsets_.back();
     Scratch shared;
     Real* totals = shared.take<Real>(plan_.groups * size + Matrices::kSlack);
@@ -46,37 +52,39 @@ class Backward {
     if (grad_images) clear(grad_images, arguments_.batch * plan_.canvas.channels * plan_.canvas.plane());
     const BundleShape& typical = tiling_.typical();
     const bool interleaves = typical.interleaved && Gather::can_interleave(plan_.canvas);
-    const Size canvas = typical.for_each_layer(plan_, [](int, const LayerCost&) {});
+    const Size canvas = typical.canvas_tile(plan_);
     const double pixels = interleaves ? 0 : static_cast<double>(tiling_.count()) * canvas.rows * canvas.cols;
     const Images images(plan_, arguments_, 0, pixels, threads_, shared);
     const int layers = plan_.depth() + 1;
     std::vector<GradientError> errors(winograd_.any ? static_cast<size_t>(plan_.groups) * layers : 0);
     std::atomic<bool> exact{true};
 
+    // 2. The bundles.
     threads_.run(tiling_.bundles(), [&](TaskQueue& queue) {
       Scratch own;
       Real* sums = own.take<Real>(size + kWidth);
       Gather gather(plan_, images);
       if (interleaves) gather.reserve(own);
       Bundle bundle;
-      std::vector<LaneWinner> lane_winners;
+      typename Source::OutputGradient output_gradient;
       for (int64_t index; queue.next(index);) {
         std::fill_n(sums, size, Real{0});
-        const int group = tiling_.place(index, bundle, lane_winners);
+        const int group = tiling_.place(index, bundle, output_gradient);
         gather.select(bundle);
         const BackwardLayers group_layers = network(group, sums);
         Scratch scratch;
         std::optional<ReluGuard> guard;
         if (winograd_.any) guard.emplace(plan_, bound_, packed_[group], group, scratch);
-        ArgmaxGradient source(plan_, bundle, group_layers, lane_winners, tiling_.sparse(), scratch);
-        Backprop backprop(plan_, bundle, gather, group_layers, source, lowest_, guard ? &*guard : nullptr, scratch);
+        Source source(plan_, tiling_, bundle, group_layers, output_gradient, scratch);
+        Backprop<Source> backprop(plan_, bundle, gather, group_layers, source, lowest_, guard ? &*guard : nullptr,
+                                  scratch);
         const RowBuffer grad = backprop.run();
         if (guard && !guard->passes(bundle.used)) {
           exact = false;
           return queue.close();
         }
-        const auto added =
-            guard ? bundle_errors(group, bundle.used, lane_winners, backprop, *guard) : std::vector<GradientError>();
+        std::vector<GradientError> added;
+        if (guard) added = bundle_errors(group, bundle.used, backprop, *guard);
         std::optional<Scatter> scatter;
         if (grad_images) scatter.emplace(plan_, bundle, grad, scratch);
         queue.in_order(index, [&] {
@@ -87,6 +95,8 @@ class Backward {
       }
     });
     if (!exact) return false;
+
+    // 3. The gradient tensors, and the tests of their norms.
     threads_.worth(static_cast<double>(plan_.groups) * size).for_each(int64_t{plan_.groups} * layers, [&](int64_t i) {
       const int group = static_cast<int>(i % plan_.groups), l = static_cast<int>(i / plan_.groups);
       write(group, l, totals + group * size);
@@ -111,12 +121,11 @@ class Backward {
     return plan_.depth() + 1;
   }
 
-  // Per layer, and for the readout.
-  std::vector<GradientError> bundle_errors(int group, int lanes, const std::vector<LaneWinner>& lane_winners,
-                                           const Backprop& backprop, const ReluGuard& maps) const {
+  // What one bundle adds to the error bound of each layer's gradients, the readout's last.
+  std::vector<GradientError> bundle_errors(int group, int lanes, const Backprop<Source>& backprop,
+                                           const ReluGuard& maps) const {
     std::vector<GradientError> errors(plan_.depth() + 1);
-    std::vector<double> output{0};
-    for (const LaneWinner& winner : lane_winners) output[0] += static_cast<double>(winner.grad) * winner.grad;
+    std::vector<double> output = backprop.squares(plan_.depth() + 1);
     for (int l = plan_.depth(); l >= 0 && !output.empty(); --l) {
       std::vector<double> input = l ? backprop.squares(l) : std::vector<double>();
       errors[l].add_bundle(plan_, bound_, packed_[group], group, l, maps, lanes, output, input);
@@ -136,7 +145,7 @@ class Backward {
     return network;
   }
 
-  // Copies one layer of one group's sums into the gradient tensors, in their layout.
+  // Reorders one layer of one group's sums into the gradient tensors.
   void write(int group, int l, Real* sums) const {
     const LayerTensors grad(plan_, grads_, group, l);
     const Layer& layer = grad.layer;
@@ -155,7 +164,7 @@ class Backward {
   const Plan& plan_;
   const Arguments& arguments_;
   const Tensors& grads_;
-  const BackwardTiling& tiling_;
+  const Tiling& tiling_;
   const Threads threads_;
   const int lowest_;
   const WinogradLayers winograd_;
@@ -164,10 +173,12 @@ class Backward {
   std::vector<ptrdiff_t> offsets_{0};  // in one group's sums: each layer's bias then weights, and last the readout
 };
 
-inline void run_backward(const Plan& plan, const Arguments& arguments, const BackwardTiling& tiling,
-                         const Threads& threads) {
+// Runs again by direct convolution if Winograd's method fails a guard.
+template <class Source>
+void run_backward(const Plan& plan, const Arguments& arguments, const typename Source::Tiling& tiling,
+                  const Threads& threads) {
   for (const bool winograd : {true, false})
-    if (Backward(plan, arguments, tiling, threads, winograd).run()) return;
+    if (Backward<Source>(plan, arguments, tiling, threads, winograd).run()) return;
 }
 
 }  // namespace rotsym::ROTSYM_TARGET

@@ -1,4 +1,4 @@
-// The gradients of a direct convolution's input and bias, over a bundle's tiles.
+// dgrad of a direct convolution: the gradient of its input, one row at a time.
 #pragma once
 
 #include <vector>
@@ -7,8 +7,9 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// The gradient of a layer's input. Each output pixel adds a whole run of [kx][input] to an input row, so strides
-// and the tiles' shrinking waste no multiplications.
+// A GEMM with K = (kernel row, output channel) and N = (kernel column, input channel). Its rows of C overlap in the
+// input row and are accumulated there, as in col2im. So no multiplication is spent on the zeros that a stride would
+// insert, or on padding around the tile.
 class DirectDgrad {
  public:
   DirectDgrad(const Layer& layer, const Matrices& hwio) : layer_(layer) {
@@ -18,8 +19,8 @@ class DirectDgrad {
     }
   }
 
-  // Adds to row y of `out` what `grad` sends it, or stores that where the runs do not overlap. Returns false if no
-  // row of `grad` reaches it.
+  // Computes row y of the input gradient `out`. kOverwrite is valid only if cols.stride keeps the rows of C apart.
+  // Returns false, having written nothing, if no row of `grad` reads row y.
   bool row(const RowBuffer& grad, ConvColumns cols, int y, const RowBuffer& out, StoreMode mode) const {
     const Span from = layer_.readers({y, y + 1}).clipped(grad.rows);
     if (from.empty()) return false;
@@ -35,56 +36,7 @@ class DirectDgrad {
 
  private:
   Layer layer_;
-  std::vector<PackedFilter> phases_;  // of the kernel's rows, modulo the stride
-};
-
-// The gradient of a layer's bias, summed in each lane.
-class BiasGradient {
- public:
-  BiasGradient() = default;
-  BiasGradient(Scratch& scratch, int channels) : channels_(channels) {
-    const int padded = registers_of(channels) * kPerRegister;
-    std::fill_n(lanes_ = scratch.take<Vec>(2 * padded), 2 * padded, Vec{});
-    squares_ = lanes_ + padded;
-  }
-
-  // Takes row y of `grad` back through the ReLU that made `map`, and adds it.
-  void add_row(const RowBuffer& map, const RowBuffer& grad, int y, Span cols) const {
-    const ptrdiff_t channels = channels_, end = cols.size() * channels;
-    const Vec* const values = map.at(y, cols.begin);
-    Vec* const grads = grad.at(y, cols.begin);
-    const auto through_relu = [=](ptrdiff_t i)
-                                  ROTSYM_INLINED { return load(values + i) <= 0 ? Register{} : load(grads + i); };
-    // 1. With one lane, as one run whatever the channels.
-    if constexpr (kLanes == 1)
-      for_each_register(1, end,
-                        [=](ptrdiff_t, ptrdiff_t i, auto store) ROTSYM_INLINED { store(grads + i, through_relu(i)); });
-    // 2. The sums.
-    for (ptrdiff_t c = 0; c < channels; c += kPerRegister) {
-      Register total = load(lanes_ + c), squares = load(squares_ + c);
-      for (ptrdiff_t i = c; i < end; i += channels) {
-        const Register value = kLanes > 1 ? through_relu(i) : load(grads + i);
-        if constexpr (kLanes > 1) StoreFull()(grads + i, value);
-        total += value, squares += value * value;
-      }
-      StoreFull()(lanes_ + c, total), StoreFull()(squares_ + c, squares);
-    }
-  }
-
-  void add_to(Real* sums) const {
-    for (int c = 0; c < channels_; ++c) sums[c] += sum(lanes_[c]);
-  }
-
-  // The sums of the squares of what was added, by channel.
-  std::vector<double> squares() const {
-    std::vector<double> sums(channels_);
-    for (int c = 0; c < channels_; ++c) sums[c] = sum(squares_[c]);
-    return sums;
-  }
-
- private:
-  int channels_ = 0;
-  Vec *lanes_ = nullptr, *squares_ = nullptr;
+  std::vector<PackedFilter> phases_;  // phase p holds the kernel rows that equal p modulo the stride
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

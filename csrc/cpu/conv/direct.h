@@ -1,4 +1,4 @@
-// Direct convolution of a row.
+// Direct convolution, as one GEMM for each output row.
 #pragma once
 
 #include <vector>
@@ -9,26 +9,23 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-constexpr int kMaxKernel = 255;  // MAX_KERNEL in rotsym_ext/ops/checks.py
-
-// Which columns of a layer's output meet which of its input.
+// The columns of a row convolution: output `first_out + i` reads the input from column `first_in + i * stride` on.
 struct ConvColumns {
   int count, first_out, first_in;
-  int stride;  // in input columns per output
+  int stride;
 
   static ConvColumns of(const Layer& layer, Span out) {
     return {out.size(), out.begin, layer.reads(out).begin, layer.stride};
   }
 };
 
-// The product for output row y. Its rows go into `addresses`; those that are padding are left out.
+// The GEMM for output row y, without an epilogue. `addresses` is room for its indirection buffer.
 ROTSYM_INLINE GemmArgs row_gemm_args(const Layer& layer, const RowBuffer& in, int y, ConvColumns cols,
                                      const Vec** addresses) {
   const Span all = layer.reads({y, y + 1}), rows = all.clipped(in.rows);
   in.list(rows.begin, 1, rows.size(), cols.first_in, addresses);
-  return {
-      addresses, rows.begin - all.begin, rows.size(), static_cast<ptrdiff_t>(cols.stride) * in.channels, layer.outputs,
-      nullptr,   StoreMode::kOverwrite};
+  const ptrdiff_t step = static_cast<ptrdiff_t>(cols.stride) * in.channels;
+  return {addresses, rows.begin - all.begin, rows.size(), step, layer.outputs, nullptr, StoreMode::kOverwrite};
 }
 
 class DirectConvolution {
@@ -36,10 +33,14 @@ class DirectConvolution {
   DirectConvolution(const LayerTensors& p, const Matrices& hwio)
       : layer_(p.layer), filter_(hwio), bias_(p.padded_bias()) {}
 
-  void row(const RowBuffer& in, int y, ConvColumns cols, Vec* out) const {
+  ROTSYM_INLINE void row(const RowBuffer& in, int y, ConvColumns cols, Vec* out) const {
     const Vec* rows[kMaxKernel];
     GemmArgs args = row_gemm_args(layer_, in, y, cols, rows);
-    if (!bias_.empty()) args.bias = bias_.data(), args.mode = StoreMode::kEpilogue;
+    if (!bias_.empty()) {  // the readout has no bias and no activation
+      args.bias = bias_.data();
+      args.mode = StoreMode::kEpilogue;
+      args.epilogue = Epilogue(layer_);
+    }
     gemm(filter_, args, cols.count, out);
   }
 

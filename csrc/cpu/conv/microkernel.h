@@ -1,32 +1,38 @@
-// The multiplying loops: a tile of pixels by outputs, summed in registers.
+// The GEMM microkernels, which serve direct convolution, Winograd's method and dgrad.
+//
+// C[pixel][output] = A[pixel][k] B[k][output], where k runs over (kernel row, kernel column, input channel). It is an
+// indirect GEMM with one pointer for each kernel row: within an HWC row the other two axes are contiguous, so A is read
+// in place, with no im2col. In the many-lanes layout each element of A and C is a vector, and B is broadcast.
 #pragma once
 
 #include <algorithm>
 #include <array>
 
+#include "cpu/conv/epilogue.h"
 #include "cpu/conv/packed_filter.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
 enum class StoreMode { kOverwrite, kEpilogue, kAccumulate };
 
-// The operands of a product, but for the weights.
+// All that a GEMM needs but its filter and its destination.
 struct GemmArgs {
-  const Vec* const* rows;    // the first pixel's run in each row
-  int first_row, row_count;  // the filter's rows that `rows` stand for
-  ptrdiff_t step;            // from one pixel's runs to the next's
-  ptrdiff_t out_step;        // from one pixel's outputs to the next's
-  const Real* bias;          // with kEpilogue, per output and readable up to a whole register; else null
+  const Vec* const* rows;    // the indirection buffer: pixel 0 of A, for each kernel row
+  int first_row, row_count;  // the kernel rows that `rows` holds; those on zero padding are left out
+  ptrdiff_t step;            // the leading dimension of A
+  ptrdiff_t out_step;        // the leading dimension of C
+  const Real* bias;          // only with kEpilogue; readable up to a full register
   StoreMode mode;
+  Epilogue epilogue = {};
 };
 
-// The register that multiplies a block's output `o`.
+// Operand `o` of a block of weights or biases: a broadcast scalar, or in the one-lane layout a vector of outputs.
 ROTSYM_INLINE Register operand(const Register* values, int o) { return values[o]; }
 ROTSYM_INLINE Register operand(const Real* values, int o) {
   return kLanes > 1 ? values[o] - Register{} : load(values + o * kWidth);
 }
 
-// sums[s][v] += scalars[s * step] * vectors[v]
+// A rank-1 update: acc[s][v] += scalars[s * step] * vectors[v]
 template <int Scalars, int Vectors>
 ROTSYM_INLINE void accumulate_scalars(Register (&acc)[Scalars][Vectors], const Real* scalars, ptrdiff_t step,
                                       const Register* vectors) {
@@ -37,7 +43,7 @@ ROTSYM_INLINE void accumulate_scalars(Register (&acc)[Scalars][Vectors], const R
   }
 }
 
-// sums[p][o] += in[p * step] * weights[o]
+// One step along K: acc[p][o] += in[p * step] * weights[o]
 template <int Mr, int Nr, class Weight>
 ROTSYM_INLINE void accumulate(Register (&acc)[Mr][Nr], const Vec* in, ptrdiff_t step, const Weight* weights) {
 #ifdef ROTSYM_ONE_LANE
@@ -51,7 +57,7 @@ ROTSYM_INLINE void accumulate(Register (&acc)[Mr][Nr], const Vec* in, ptrdiff_t 
 #endif
 }
 
-// Writes value(sum, old) for the first `outputs` elements of each pixel, which are registers or scalars.
+// Stores value(accumulator, old C) to the first `outputs` elements of each row of C. Elements are registers or scalars.
 template <int Mr, int Nr, class Element, class Value>
 ROTSYM_INLINE void store_accumulators(Register (&acc)[Mr][Nr], int outputs, Element* out, ptrdiff_t step, Value value) {
   constexpr int kElements = sizeof(Register) / sizeof(Element);
@@ -60,12 +66,15 @@ ROTSYM_INLINE void store_accumulators(Register (&acc)[Mr][Nr], int outputs, Elem
     ROTSYM_UNROLL for (int o = 0; o < Nr; ++o) {
       Element* const at = out + o * kElements;
       const Register result = value(acc[p][o], load(at));
-      kElements == 1 || o + 1 < Nr ? StoreFull()(at, result) : store_last(at, result);
+      if (kElements == 1 || o + 1 < Nr)
+        StoreFull()(at, result);
+      else
+        store_last(at, result);
     }
   }
 }
 
-// The instance of Tile::run<Length, Registers> for a tile's shape.
+// Looks up Microkernel::run<length, registers>. Every shape has an instance, so there is no remainder loop.
 template <class Microkernel, int... I>
 ROTSYM_INLINE auto select_microkernel(int length, int registers, std::integer_sequence<int, I...>) {
   static constexpr std::array kTable{
@@ -78,19 +87,20 @@ ROTSYM_INLINE auto select_microkernel(int length, int registers) {
                                          std::make_integer_sequence<int, Microkernel::kMaxRegisters * kMaxMr>());
 }
 
-// The limits of a tile of pixels by outputs.
+// The largest register blocks of pixels by outputs.
 struct GemmLimits {
   static constexpr int kMaxRegisters = kMaxNr;
   static constexpr int max_length(int registers) { return max_mr(registers); }
 };
 
-// Tiles of one shape that a single call computes, and the step from each to the next in inputs, outputs and filters.
+// A strided batch of register blocks for one microkernel call: the steps in A, in C, and in an array of filters.
 struct GemmBatch {
   int count;
   ptrdiff_t in, out, filter;
 };
 
-// The order of each sum is the same in every tile shape, so equal inputs give equal outputs, bit for bit.
+// Every register block sums along K in the same order, so equal inputs give equal outputs, bit for bit. The argmax's
+// rule for ties depends on that.
 struct GemmMicrokernel : GemmLimits {
   // Computes the outputs from `first` on.
   template <int Mr, int Nr>
@@ -120,7 +130,8 @@ struct GemmMicrokernel : GemmLimits {
       if (args.mode == StoreMode::kOverwrite)
         store_accumulators(acc, outputs, out, out_step, [](Register x, Register) { return x; });
       else if (args.mode == StoreMode::kEpilogue)
-        store_accumulators(acc, outputs, out, out_step, [](Register x, Register) { return relu(x); });
+        store_accumulators(acc, outputs, out, out_step,
+                           [epilogue = args.epilogue](Register x, Register) { return epilogue.forward(x); });
       else
         store_accumulators(acc, outputs, out, out_step, [](Register x, Register old) { return old + x; });
     }
@@ -128,7 +139,7 @@ struct GemmMicrokernel : GemmLimits {
 };
 
 #ifdef ROTSYM_ONE_LANE
-// The same for a filter's leftovers, whose registers lie along the inputs.
+// The same for a filter's `dot_outputs`: vectorised along K, with a horizontal sum at the end.
 struct DotMicrokernel : GemmLimits {
   template <int Mr, int Nr>
   static void run(const PackedFilter* filter, const GemmArgs& args, int first, ptrdiff_t offset, const GemmBatch& batch,
@@ -136,7 +147,7 @@ struct DotMicrokernel : GemmLimits {
     const ptrdiff_t step = args.step, full = (filter->depth - 1) / kWidth;  // registers before the last
     const ptrdiff_t block =
         (first - filter->outputs + filter->dot_outputs) * filter->dot_length() + args.first_row * (full + 1) * Nr;
-    // What follows a run may be NaN, so a weight of zero would not do.
+    // The remainder of K is masked, since the values past it may be NaN, which a zero weight would not cancel.
     const RegisterInts last = first_lanes(static_cast<int>(filter->depth - full * kWidth));
     out += first;
     for (int i = batch.count; i > 0; --i, offset += batch.in, out += batch.out, filter += batch.filter) {
@@ -171,21 +182,21 @@ struct DotMicrokernel : GemmLimits {
     if (args.bias) std::copy_n(args.bias + first, Nr, bias);
     const ptrdiff_t step = args.out_step;
     const auto write = [&](auto value) ROTSYM_INLINED {
-      _Pragma("GCC unroll 1") for (int p = 0; p < Mr; ++p, out += step, totals += Nr) {
+      ROTSYM_UNROLL_BY(1) for (int p = 0; p < Mr; ++p, out += step, totals += Nr) {
         ROTSYM_UNROLL for (int o = 0; o < Nr; ++o) out[o] = value(totals[o], o);
       }
     };
     if (args.mode == StoreMode::kOverwrite)
       write([](Real x, int) { return x; });
     else if (args.mode == StoreMode::kEpilogue)
-      write([&](Real x, int o) { return relu(x + bias[o]); });
+      write([&](Real x, int o) { return args.epilogue.forward(x + bias[o]); });
     else
       write([&](Real x, int o) { return out[o] + x; });
   }
 };
 #endif
 
-// Every output of a series of tiles.
+// All of N for a batch of register blocks of `pixels` pixels each.
 ROTSYM_INLINE void gemm(const PackedFilter& filter, const GemmArgs& args, ptrdiff_t offset, int pixels,
                         const GemmBatch& batch, Vec* out) {
   int first = 0;
@@ -197,16 +208,17 @@ ROTSYM_INLINE void gemm(const PackedFilter& filter, const GemmArgs& args, ptrdif
 #endif
 }
 
-// All outputs of some `tiles` of pixels, whose runs start `offset` past `product.rows`.
+// The loop over M, which is split into `blocks_m`. A starts `offset` past `args.rows`.
 ROTSYM_INLINE void gemm(const PackedFilter& filter, const GemmArgs& args, ptrdiff_t offset, EvenSplit blocks_m,
                         Vec* out) {
-  // Whichever operand is made of whole registers stays in cache while the other goes by.
+  // The loop order keeps the operand that is made of full registers in L1, while the other streams through.
   const bool block_by_block = kLanes > 1 && filter.blocks.parts > 1;
   for (int block = 0, pixel = 0; block < blocks_m.parts;) {
     const int count = block_by_block ? 1 : (block < blocks_m.longer ? blocks_m.longer : blocks_m.parts) - block;
     const GemmBatch batch{count, blocks_m.size(block) * args.step, blocks_m.size(block) * args.out_step, 0};
     gemm(filter, args, offset + pixel * args.step, blocks_m.size(block), batch, out + pixel * args.out_step);
-    pixel += count * blocks_m.size(block), block += count;
+    pixel += count * blocks_m.size(block);
+    block += count;
   }
 }
 

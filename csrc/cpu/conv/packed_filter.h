@@ -1,11 +1,11 @@
-// Weights in the order that the multiplying loops read them, and the sizes of those loops' tiles.
+// The packed B operand of the GEMM microkernels, and their register blocking.
 #pragma once
 
 #include <algorithm>
 #include <memory>
 
 #include "core/geometry.h"
-#include "cpu/runtime/transpose.h"
+#include "cpu/conv/matrices.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
@@ -18,15 +18,17 @@ struct EvenSplit {
   int size(int part) const { return small + (part < longer); }
 };
 
-// A tile's outputs are counted in registers.
+// A microkernel's register block is Mr pixels by Nr registers of outputs.
 constexpr int kMaxNr = kRegisters / (kLanes > 1 ? 4 : 8), kMaxMr = 8;
 
-// The most operands of the other kind whose sums fit in a tile, beside all vector operands and one broadcast scalar.
+// The register budget: all accumulators, the operands that are held as vectors, and one broadcast scalar. The vectors
+// are pixels in the many-lanes layout, and weights in the one-lane layout.
 constexpr int max_broadcasts(int vectors) { return std::min(kMaxMr, (kRegisters - 1) / vectors - 1); }
 constexpr int max_vectors(int scalars) { return std::min(kMaxMr, (kRegisters - 1) / (scalars + 1)); }
 constexpr int max_mr(int outputs) { return kLanes > 1 ? max_vectors(outputs) : max_broadcasts(outputs); }
 
-// With one lane, the outputs that do not fill a register can each take a whole one instead, along the inputs.
+// In the one-lane layout, the remainder `outputs % kWidth` is computed either in a padded register, or as dot products
+// that are vectorised along the inputs. `count` is that remainder if dot products are cheaper, and else zero.
 struct DotOutputs {
   int count = 0;
   double cost = 0;  // of those dot products per pixel, in multiply-add instructions
@@ -36,15 +38,19 @@ struct DotOutputs {
     const int rest = outputs % kWidth;
     const double padded = rest ? static_cast<double>(rows) * depth * (outputs < kWidth ? 1.3 : 1) : 0;
     const double dots = rest * (rows * (ceil_div(depth, kWidth) + kPerRow) * (rest < 3 ? 1.6 : 1.1) + kPerSum);
-    if (kLanes == 1 && dots < padded) count = rest, cost = dots;
+    if (kLanes == 1 && dots < padded) {
+      count = rest;
+      cost = dots;
+    }
   }
 };
 
-// Each output is a sum over `rows` runs of `depth` adjacent inputs.
+// A K x N matrix, with N = `outputs` and K = `rows` x `depth`. Each kernel row meets `depth` inputs that are contiguous
+// in a map: kernel width x input channels.
 struct PackedFilter {
   int rows, depth, outputs;
-  int dot_outputs;         // the last outputs, which are dot products
-  EvenSplit blocks, dots;  // of the other outputs' registers, and of those outputs
+  int dot_outputs;         // the last outputs, which DotMicrokernel computes
+  EvenSplit blocks, dots;  // the Nr of each block: in registers for GemmMicrokernel, and in outputs for DotMicrokernel
   int mr;
 
   // From weights as [row][depth][output].
@@ -70,7 +76,7 @@ struct PackedFilter {
   ptrdiff_t dot_length() const { return static_cast<ptrdiff_t>(rows) * ceil_div(depth, kWidth); }
 
  private:
-  static constexpr int kCopied = kLanes > 1 ? kMaxNr : kWidth;  // at a time, the excess to be overwritten
+  static constexpr int kCopied = kLanes > 1 ? kMaxNr : kWidth;  // per memcpy; the next copy overwrites the excess
   static_assert(kCopied <= Matrices::kSlack);
 
   ptrdiff_t terms() const { return static_cast<ptrdiff_t>(rows) * depth; }
@@ -78,8 +84,8 @@ struct PackedFilter {
   void pack_blocks(const Matrices& hwio) {
     Real* next = reinterpret_cast<Real*>(storage_.get());
     const ptrdiff_t pitch = outputs;
-    for (int block = 0, first = 0, width; block < blocks.parts; ++block, first += width) {
-      width = blocks.size(block) * kPerRegister;
+    for (int block = 0, first = 0; block < blocks.parts; first += blocks.size(block++) * kPerRegister) {
+      const int width = blocks.size(block) * kPerRegister;
       const Real* from = hwio.data + first;
       for (ptrdiff_t left = terms(); left > 0; --left, from += pitch, next += width)
         for (int o = 0; o < (kLanes > 1 ? 1 : width); o += kCopied)
@@ -93,7 +99,8 @@ struct PackedFilter {
       for (int row = 0; row < rows; ++row)
         for (int d = 0; d < depth; d += kWidth)
           for (int o = first; o < first + dots.size(block); ++o) {
-            Real* lanes = reinterpret_cast<Real*>(&(*next++ = Register{}));
+            *next = Register{};
+            Real* lanes = reinterpret_cast<Real*>(next++);
             const Real* from = hwio.at(row, d) + o;
             for (int i = 0, count = std::min(kWidth, depth - d); i < count; ++i) lanes[i] = from[i * hwio.cols];
           }

@@ -1,4 +1,4 @@
-// Weights rearranged for one call. Nothing outlives the call, so changes to the weights take effect at once.
+// The packed weights of one call. Nothing is cached between calls, so an update of the weights takes effect at once.
 #pragma once
 
 #include <optional>
@@ -9,14 +9,14 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// The product of two of these is still a normal number.
+// A floor for squares in the error bound. The product of two is still a normal number.
 constexpr Real kLeastSquare = sizeof(Real) == 4 ? 0x1p-62 : 0x1p-510;
 
-// One layer of one group, in the forms that a pass asked for.
+// One layer of one group, packed in the formats that a pass asks for.
 struct PackedLayer {
   struct Formats {
     bool direct, winograd;
-    bool dgrad;  // of whichever of those two is wanted
+    bool dgrad;  // also for dgrad, by whichever of those two algorithms is set
     bool gains;
   };
 
@@ -44,7 +44,9 @@ struct PackedLayer {
  private:
   void sum_squares(const LayerTensors& p, const Matrices& hwio) {
     const ptrdiff_t size = static_cast<ptrdiff_t>(p.layer.inputs) * p.layer.outputs;
-    gains.assign(size, kLeastSquare), output_gains.assign(p.layer.outputs, 0), bias = p.bias;
+    gains.assign(size, kLeastSquare);
+    output_gains.assign(p.layer.outputs, 0);
+    bias = p.bias;
     Real* __restrict const sums = gains.data();
     for (const Real* tap = hwio.data; tap != hwio.data + hwio.size(); tap += size)
       for (ptrdiff_t i = 0; i < size; ++i) sums[i] += tap[i] * tap[i];
@@ -55,7 +57,7 @@ struct PackedLayer {
 
 class PackedWeights {
  public:
-  // From wanted(l). Layer plan.depth() is the readout.
+  // wanted(l) gives the formats of layer l. Layer plan.depth() is the readout.
   template <class Formats>
   PackedWeights(const Plan& plan, const Tensors& inputs, const Threads& threads, Formats wanted)
       : layer_count_(plan.depth() + 1), layers_(static_cast<size_t>(plan.groups) * layer_count_) {
@@ -67,7 +69,7 @@ class PackedWeights {
     });
   }
 
-  // Indexed by layer.
+  // A group's layers.
   const PackedLayer* operator[](int group) const { return &layers_[static_cast<size_t>(group) * layer_count_]; }
 
  private:

@@ -1,15 +1,15 @@
-// The gradient of a convolution's weights, summed over a bundle's tiles.
+// wgrad: dW[input][output] += X[pixel][input] dY[pixel][output], a GEMM whose K runs over a bundle's pixels and lanes.
+// X is read in place, and dY is packed into a panel.
 #pragma once
 
 #include "cpu/conv/direct.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
-// The pixels that are summed over at a time: enough to repay summing the lanes, and few enough for a block of their
-// gradients, the panel, to stay in L1.
+// The block along K: long enough to amortise the horizontal sums, and short enough for the panel to stay in L1.
 constexpr int kPanelPixels = 64;
 
-// The rows of `cols` that fill a panel.
+// How many rows of `cols` pixels fill a panel.
 inline int panel_rows(int cols) { return std::max(1, kPanelPixels / cols); }
 
 struct WgradArgs {
@@ -25,27 +25,31 @@ struct WgradArgs {
     int y = 0;
     do {
       const Vec *pixel = rows[y] + offset, *const end = pixel + pixels.cols * pixel_step;
-      do visit(pixel);
-      while ((pixel += pixel_step) != end);
+      do {
+        visit(pixel);
+        pixel += pixel_step;
+      } while (pixel != end);
     } while (++y < pixels.rows);
   }
 };
 
-// Both tiles do out[input][output] += the sum, over pixels and lanes, of input times the panel's output.
+// There are two microkernels, which vectorise different axes. Each packs its own panel.
 
-// Its registers lie along the outputs, and its panel is [pixel][lane][output].
+// Vectorised along the outputs. Its panel is [pixel][lane][output], which takes a transpose in the many-lanes layout.
 struct WgradAlongOutputs {
   static constexpr int kOutputsPerRegister = kWidth, kMaxRegisters = kRegisters / 8;
   static constexpr int max_length(int registers) { return max_broadcasts(registers); }
 
   static void pack_panel(const Vec* pixel, int outputs, int registers, Register* panel) {
     if constexpr (kLanes > 1) {
-      // Stale memory may hold subnormal numbers, which multiply slowly.
+      // Uninitialised padding may hold subnormal numbers, which multiply slowly.
       if (outputs < registers * kWidth) std::fill_n(panel, kLanes * registers, Register{});
       transpose(std::min(outputs, registers * kWidth), kLanes, pitched(reinterpret_cast<const Real*>(pixel), kLanes),
                 pitched(reinterpret_cast<Real*>(panel), registers * kWidth));
     } else {
-      ROTSYM_UNROLL for (int i = 0; i < kMaxRegisters; ++i) if (i < registers) panel[i] = load(pixel + i * kWidth);
+      ROTSYM_UNROLL for (int i = 0; i < kMaxRegisters; ++i) {
+        if (i < registers) panel[i] = load(pixel + i * kWidth);
+      }
     }
   }
 
@@ -53,20 +57,23 @@ struct WgradAlongOutputs {
   static void run(const WgradArgs& args, const Register* panel, ptrdiff_t offset, int outputs, Real* out) {
     Register acc[Inputs][Registers] = {};
     args.for_each_pixel(offset, [&](const Vec* pixel) ROTSYM_INLINED {
-      _Pragma("GCC unroll 1") for (int lane = 0; lane < kLanes; ++lane, panel += Registers)
-          accumulate_scalars(acc, reinterpret_cast<const Real*>(pixel) + lane, kLanes, panel);
+      ROTSYM_UNROLL_BY(1) for (int lane = 0; lane < kLanes; ++lane, panel += Registers) {
+        accumulate_scalars(acc, reinterpret_cast<const Real*>(pixel) + lane, kLanes, panel);
+      }
     });
     store_accumulators(acc, outputs, out, args.out_pitch, [](Register x, Register old) { return old + x; });
   }
 };
 
 #ifndef ROTSYM_ONE_LANE
-// Its registers lie along the lanes, which it must sum at the end, and its panel is [pixel][output].
+// Vectorised along the lanes, with a horizontal sum at the end. Its panel is [pixel][output].
 struct WgradAlongLanes : GemmLimits {
   static constexpr int kOutputsPerRegister = 1;
 
   static void pack_panel(const Vec* pixel, int, int registers, Register* panel) {
-    ROTSYM_UNROLL for (int i = 0; i < kMaxRegisters; ++i) if (i < registers) panel[i] = pixel[i];
+    ROTSYM_UNROLL for (int i = 0; i < kMaxRegisters; ++i) {
+      if (i < registers) panel[i] = pixel[i];
+    }
   }
 
   template <int Inputs, int Outputs>
@@ -88,13 +95,14 @@ struct WgradAlongLanes : GemmLimits {
 };
 #endif
 
+// Packs each panel once, and runs every kernel row and block of inputs against it.
 template <class Microkernel>
-void wgrad_with(const Layer& layer, int run, const RowBuffer& grad, Span rows, ConvColumns cols, const RowBuffer& in,
+void wgrad_with(const Layer& layer, int depth, const RowBuffer& grad, Span rows, ConvColumns cols, const RowBuffer& in,
                 Real* out) {
   constexpr int kPanelLanes = Microkernel::kOutputsPerRegister > 1 ? kLanes : 1;
   const EvenSplit segments(cols.count, kPanelPixels);
   const EvenSplit blocks(ceil_div(layer.outputs, Microkernel::kOutputsPerRegister), Microkernel::kMaxRegisters);
-  const EvenSplit inputs(run, Microkernel::max_length(blocks.size(0)));
+  const EvenSplit inputs(depth, Microkernel::max_length(blocks.size(0)));
   const ptrdiff_t step = static_cast<ptrdiff_t>(cols.stride) * in.channels;
   Scratch scratch;
   Register* const panel = scratch.take<Register>(rows.size() * segments.size(0) * blocks.size(0) * kPanelLanes);
@@ -117,22 +125,23 @@ void wgrad_with(const Layer& layer, int run, const RowBuffer& grad, Span rows, C
         for (int i = 0, d = 0; i < inputs.parts; d += inputs.size(i++))
           select_microkernel<Microkernel>(inputs.size(i), registers)(
               args, panel + (some.begin - rows.begin) * width * per_pixel, x * step + d, layer.outputs - o,
-              out + (static_cast<ptrdiff_t>(ky) * run + d) * layer.outputs + o);
+              out + (static_cast<ptrdiff_t>(ky) * depth + d) * layer.outputs + o);
       }
     }
 }
 
-// Adds the weights' gradient from at most panel_rows() `rows` to `out`, as [ky][d of the run][output].
-inline void wgrad(const Layer& layer, int run, const RowBuffer& grad, Span rows, ConvColumns cols, const RowBuffer& in,
-                  Real* out) {
+// Adds to `out`, which is [kernel row][depth][output], the wgrad of `rows` of `grad`: at most panel_rows() of them.
+// `depth` is as in PackedFilter.
+inline void wgrad(const Layer& layer, int depth, const RowBuffer& grad, Span rows, ConvColumns cols,
+                  const RowBuffer& in, Real* out) {
 #ifndef ROTSYM_ONE_LANE
   constexpr double kPerLaneSum = 8, kPerTransposed = 6;  // in multiply-add instructions
   const double pixels = std::min(rows.size() * cols.count, kPanelPixels);
   const double padded = ceil_div(layer.outputs, kWidth) * kWidth;
-  if ((pixels + kPerLaneSum) * layer.outputs < pixels * padded * (1 + kPerTransposed / run / layer.kernel))
-    return wgrad_with<WgradAlongLanes>(layer, run, grad, rows, cols, in, out);
+  if ((pixels + kPerLaneSum) * layer.outputs < pixels * padded * (1 + kPerTransposed / depth / layer.kernel))
+    return wgrad_with<WgradAlongLanes>(layer, depth, grad, rows, cols, in, out);
 #endif
-  wgrad_with<WgradAlongOutputs>(layer, run, grad, rows, cols, in, out);
+  wgrad_with<WgradAlongOutputs>(layer, depth, grad, rows, cols, in, out);
 }
 
 }  // namespace rotsym::ROTSYM_TARGET

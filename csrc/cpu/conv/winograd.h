@@ -1,8 +1,9 @@
-// Winograd's method along rows: 8 products, at the points 0, ±1, ±2, ±1/2 and infinity, give 9 - n outputs of a
-// kernel of n taps, from 2 to 6. Kernel rows and channels are summed between the transforms.
+// Winograd's F(9 - n, n) in one dimension, along rows, for kernels of n = 2 to 6 taps. Its 8 interpolation points are
+// 0, ±1, ±2, ±1/2 and infinity. Between the input and output transforms, a GEMM at each point sums over kernel rows and
+// channels. In this file a tile is a Winograd tile: 8 input pixels of one row, and the 9 - n outputs that they give.
 //
-// A longer kernel is cut into chunks 4 taps apart, which read neighbouring tiles. A stride of s is a stride of 1
-// over pixels s times as wide, which they already are in memory.
+// A longer kernel is cut into chunks 4 taps apart, which read neighbouring tiles and so only lengthen K. A stride of s
+// is a stride of 1 over wide pixels of s times the channels, which is how an HWC row already lies in memory.
 #pragma once
 
 #include <vector>
@@ -13,8 +14,8 @@ namespace rotsym::ROTSYM_TARGET {
 
 constexpr int kPoints = 8;
 
-// Points 1 to 6 come in pairs ±at. The polynomial with all six as roots is x^6 - 5.25 x^4 + 5.25 x^2 - 1, and without
-// this pair x^4 - middle x^2 + low.
+// The rows of the input transform for a pair of points ±at. The polynomial whose roots are all three pairs is x^6 -
+// 5.25 x^4 + 5.25 x^2 - 1, and without this pair it is x^4 - middle x^2 + low.
 struct PointPair {
   Real at, middle, low;
 };
@@ -41,7 +42,8 @@ struct WinogradShape {
     if constexpr (TileSize < kPoints - 1) with_tile<TileSize + 1>(body);
   }
 
-  // Tiles are counted from `origin`, the first column of the output or of the padded input.
+  // The tiles that cover some output columns, and the columns that some tiles write and read. `origin` is where tile 0
+  // starts: the first column of the output, or of the padded input.
   Span tiles_of(Span cols, int origin) const {
     return {(cols.begin - origin) / tile, ceil_div(cols.end - origin, tile)};
   }
@@ -52,7 +54,7 @@ struct WinogradShape {
 
   int depth() const { return chunks * channels; }
 
-  // The weights at each point, as [ky][chunk, input][output].
+  // G g: the filter at each point, as [ky][chunk, input][output].
   std::vector<Matrices> filter_transform(const Matrices& taps, Scratch& scratch) const {
     std::vector<Matrices> result;
     for (int point = 0; point < points; ++point) {
@@ -63,7 +65,7 @@ struct WinogradShape {
     return result;
   }
 
-  // Adds to the weights at one point the taps' shares in them, or does the adjoint of that.
+  // Accumulates one point's filter transform into `at_point` or, with `Adjoint`, its transpose into `hwio`.
   template <bool Adjoint>
   void add_filter_transform(int point, const Matrices& taps, const Matrices& at_point) const {
     Real coefficients[kPoints];
@@ -80,7 +82,7 @@ struct WinogradShape {
         }
   }
 
-  // Each is a power of the point over its Lagrange denominator. Infinity takes the last tap.
+  // One row of G: powers of the point over its Lagrange denominator. Infinity selects the last tap.
   void filter_coefficients(int point, Real* coefficients) const {
     constexpr double kAt[kPoints - 1] = {0, 1, -1, 2, -2, 0.5, -0.5};
     constexpr double kDenominators[kPoints - 1] = {-1, -4.5, -4.5, 90, 90, 45.0 / 32, 45.0 / 32};
@@ -91,7 +93,7 @@ struct WinogradShape {
     }
   }
 
-  // Transformed rows, each [point][tile][channel], for `tiles` tiles of output.
+  // A buffer for transformed rows, each [point][tile][channel], for `tiles` tiles of output.
   RowBuffer allocate_transformed(Scratch& scratch, Span rows, int tiles, int width, int kept) const {
     return RowBuffer(scratch, rows, {0, kPoints * ((tiles + chunks - 1) | 1)}, width, kept);
   }
@@ -107,11 +109,12 @@ class WinogradConvolution {
     block_tiles_ = tiles * std::max(1, kProductBytes / (kPoints * kBytes * layer_.outputs * tiles));
   }
 
-  // The room that row() needs for its products.
+  // The size of row()'s `products`, which holds the GEMMs' results until the output transform.
   ptrdiff_t product_size() const { return kPoints * product_pitch() + kPerRegister; }
 
-  // Transforms what the output `tiles` need of an input row; `first` is the first tile's first pixel. Raises the
-  // `peaks` of a wide pixel's channels to the magnitudes that it reads, of which only a `Signed` row has negative ones.
+  // B^T d: transforms an input row for the output `tiles`, starting at pixel `first`. For winograd_guards.h it also
+  // keeps the running maximum magnitude of each channel of a wide pixel in `peaks`. `Signed` is false where the row is
+  // known not to be negative.
   template <bool Signed>
   void input_transform(const Vec* first, Span tiles, const RowBuffer& transformed, int y, Vec* peaks) const {
     const ptrdiff_t channels = shape.channels, step = shape.tile * channels, pitch = transformed.pitch / kPoints;
@@ -122,7 +125,7 @@ class WinogradConvolution {
       Vec* const out = transformed_row + t * channels + c;
       Register d[kPoints];
       ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] = load(pixels + i * channels);
-      // What follows a tile's own pixels is the next tile's.
+      // Tiles overlap, so the later pixels are left to the next tile.
       const auto size = [&](int i) ROTSYM_INLINED { return Signed ? magnitude(d[i]) : d[i]; };
       Register peak = larger(larger(size(0), size(1)), larger(size(2), size(3)));
       if (tile > 4 || t == last) peak = larger(larger(size(4), size(5)), peak);
@@ -139,7 +142,7 @@ class WinogradConvolution {
     });
   }
 
-  // Writes whole `tiles` of output row y.
+  // Writes full `tiles` of output row y. It works in blocks of tiles whose products fit in L1.
   void row(const RowBuffer& transformed, int y, Span tiles, Vec* products, Vec* out) const {
     const Vec* rows[kMaxKernel];
     const GemmArgs args = row_gemm_args(layer_, transformed, y, {tiles.size(), tiles.begin, tiles.begin, 1}, rows);
@@ -150,7 +153,7 @@ class WinogradConvolution {
       const int count = blocks.size(block);
       const EvenSplit split(count, filter.mr);
       if (kLanes > 1 ? filter.blocks.parts == 1 : split.parts == 1) {
-        // One call for all the points, which with few channels would each take less time than a call.
+        // One batched call for all points: with few channels a single GEMM is shorter than a call's overhead.
         const GemmBatch points{shape.points, pitch, product_pitch(), 1};
         for (int part = 0, tile = 0; part < split.parts; tile += split.size(part++))
           gemm(filter, args, (first + tile) * args.step, split.size(part), points, products + tile * args.out_step);
@@ -169,16 +172,18 @@ class WinogradConvolution {
 
   ptrdiff_t product_pitch() const { return (block_tiles_ * layer_.outputs) | 1; }
 
+  // A^T m, fused with the bias and the epilogue.
   template <int TileSize>
   void output_transform(const Vec* first, int tiles, Vec* pixels) const {
     const ptrdiff_t outputs = layer_.outputs, pitch = product_pitch();
     const Real* const bias = bias_.data();
+    const Epilogue epilogue(layer_);
     for_each_register(tiles, outputs, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
       const Vec* const products = first + t * outputs + c;
       Vec* const out = pixels + t * TileSize * outputs + c;
       Register m[kPoints];
       ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) m[i] = load(products + i * pitch);
-      m[1] += operand(bias + c, 0);  // every output takes point 1 with a factor of 1
+      m[1] += operand(bias + c, 0);  // point 1 has a coefficient of 1 in every output
       const Register ones[2] = {m[1] + m[2], m[1] - m[2]}, twos[2] = {m[3] + m[4], m[3] - m[4]};
       const Register halves[2] = {m[5] + m[6], m[5] - m[6]};
       ROTSYM_UNROLL for (int i = 0; i < TileSize; ++i) {
@@ -186,7 +191,7 @@ class WinogradConvolution {
         Register value = ones[i % 2] + power * twos[i % 2] + (1 / power) * halves[i % 2];
         if (i == 0) value += m[0];
         if (i == TileSize - 1) value += m[7];
-        store(out + i * outputs, relu(value));
+        store(out + i * outputs, epilogue.forward(value));
       }
     });
   }
@@ -194,7 +199,7 @@ class WinogradConvolution {
   Layer layer_;
   std::vector<Real> bias_;
   std::vector<PackedFilter> filters_;  // per point
-  int block_tiles_;                    // the tiles that are multiplied before their products are transformed
+  int block_tiles_;                    // the tiles in one block of row()
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

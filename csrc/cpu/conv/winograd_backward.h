@@ -1,4 +1,5 @@
-// The adjoint of WinogradConvolution. At each point it is the adjoint of a direct convolution.
+// dgrad and wgrad of WinogradConvolution: its transforms transposed, around a direct dgrad or wgrad at each point. In
+// this file a tile is a Winograd tile.
 #pragma once
 
 #include <vector>
@@ -13,15 +14,15 @@ class WinogradBackward {
  public:
   const WinogradShape shape;
 
-  // Without `points`, it gives only the weights' gradient.
+  // `points` is the transformed filter. It may be empty if only wgrad is needed.
   WinogradBackward(const Layer& layer, const std::vector<Matrices>& points) : shape(layer), layer_(layer) {
     for (const Matrices& point : points) points_.emplace_back(layer, point);
   }
 
-  // The length of the weights' gradient at all points.
+  // The length of wgrad()'s `out`, which stays in the transformed domain until to_hwio().
   ptrdiff_t wgrad_size() const { return shape.points * wgrad_size_per_point(); }
 
-  // Transforms `tiles` tiles of the output's gradient into row y of `grad`.
+  // A dy: transforms `tiles` tiles of the output gradient into row y of `grad`.
   void transform_gradient(const Vec* pixels, int tiles, const RowBuffer& grad, int y) const {
     shape.with_tile([&](auto tile) { transform_gradient<tile>(pixels, tiles, grad, y); });
   }
@@ -32,7 +33,7 @@ class WinogradBackward {
                            out + point * wgrad_size_per_point());
   }
 
-  // Adds to an input row what `grad` sends it. `spectrum` is room for one transformed row.
+  // Adds to row y of the input gradient, which starts at `first`. `transformed_row` is room for one row.
   void dgrad_row(const RowBuffer& grad, int tiles, int y, const RowBuffer& transformed_row, Vec* first) const {
     if (shape.chunks > 1) transformed_row.zero();
     const StoreMode mode = shape.chunks > 1 ? StoreMode::kAccumulate : StoreMode::kOverwrite;
@@ -50,15 +51,19 @@ class WinogradBackward {
         const auto [at, middle, low] = kPairs[i];
         const Register plus = load(in + (2 * i + 1) * pitch), minus = load(in + (2 * i + 2) * pitch);
         const Register even = plus + minus, odd = at * (plus - minus);
-        d[6] += even, d[2] += low * even, d[4] -= middle * even;
-        d[5] += odd, d[1] += low * odd, d[3] -= middle * odd;
+        d[6] += even;
+        d[2] += low * even;
+        d[4] -= middle * even;
+        d[5] += odd;
+        d[1] += low * odd;
+        d[3] -= middle * odd;
       }
       ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) d[i] += load(pixels + i * channels);
       ROTSYM_UNROLL for (int i = 0; i < kPoints; ++i) store(pixels + i * channels, d[i]);
     });
   }
 
-  // From the weights' gradient at the points to that of the taps.
+  // G^T: from wgrad()'s sums at the points to the gradient of the weights.
   Matrices to_hwio(Real* at_points, Scratch& scratch) const {
     const Matrices hwio(scratch, layer_.kernel, layer_.kernel * layer_.inputs, layer_.outputs);
     std::fill_n(hwio.data, hwio.size(), Real{0});
@@ -82,7 +87,7 @@ class WinogradBackward {
   void transform_gradient(const Vec* first, int tiles, const RowBuffer& grad, int y) const {
     const ptrdiff_t outputs = layer_.outputs, pitch = grad.pitch / kPoints;
     Vec* const transformed_row = grad.at(y, 0);
-    constexpr int kEven = (TileSize - 1) / 2 * 2, kOdd = TileSize / 2 * 2 - 1;  // the last of each
+    constexpr int kEven = (TileSize - 1) / 2 * 2, kOdd = TileSize / 2 * 2 - 1;  // where Horner's rule starts
     for_each_register(tiles, outputs, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
       const Vec* const pixels = first + t * TileSize * outputs + c;
       Vec* const out = transformed_row + t * outputs + c;

@@ -1,4 +1,7 @@
-// The results of the forward pass: gathered from the tiles that compete for each, judged, and written out.
+// Merges the tiles that compete for each result, tests the winner against Winograd's error bound, and writes it out.
+//
+// A row is a row of `values` seen as (-1, groups * heads): an image, or with `per_view` one of its views. If one result
+// fails a test, its row is rejected and later recomputed by direct convolution.
 #pragma once
 
 #include <vector>
@@ -8,7 +11,7 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// A result that is one of two places, unless `first` proves lower.
+// A winner on a plateau. The argmax is `first`, unless rescoring shows that to be lower than `best`.
 struct NearTie {
   int64_t result;
   Score first, best;
@@ -16,7 +19,7 @@ struct NearTie {
 
 class ArgmaxResults {
  public:
-  // With `one_window`, no result has more.
+  // `one_tile` says that each result has a single tile, so that nothing needs merging.
   ArgmaxResults(const Plan& plan, const Arguments& arguments, bool winograd, bool one_tile)
       : values_(static_cast<Real*>(arguments.values)),
         indices_(arguments.indices),
@@ -40,7 +43,7 @@ class ArgmaxResults {
       finish<Winograd>(i, candidates_[i], Winograd ? errors_[i] : ScoreError());
   }
 
-  // Those in rows that are otherwise exact.
+  // The near ties in rows that are not rejected.
   std::vector<NearTie> near_ties() const {
     std::vector<NearTie> ties;
     for (const NearTie& tie : near_ties_)
@@ -49,12 +52,15 @@ class ArgmaxResults {
   }
 
   ROTSYM_INLINE void write(int64_t result, const Score& score) {
-    int64_t* const index = indices_ + 3 * result;
-    values_[result] = score.value, index[0] = score.view(), index[1] = score.row(), index[2] = score.col();
+    int64_t* const index = indices_ + kIndexSize * result;
+    values_[result] = score.value;
+    index[kIndexView] = score.view();
+    index[kIndexRow] = score.row();
+    index[kIndexCol] = score.col();
   }
   void reject(int64_t result) { inexact_[result / width_] = true; }
 
-  // As in ForwardReport.
+  // The rejected rows, in rising order.
   std::vector<int64_t> inexact_rows() const {
     std::vector<int64_t> rows;
     for (size_t row = 0; row < inexact_.size(); ++row)
@@ -81,8 +87,8 @@ class ArgmaxResults {
   int64_t* const indices_;
   const int64_t width_;  // of a row of results
   const Real tolerance_;
-  std::vector<Candidate> candidates_;  // as the values
-  std::vector<ScoreError> errors_;     // likewise
+  std::vector<Candidate> candidates_;  // per result
+  std::vector<ScoreError> errors_;     // per result
   std::vector<char> inexact_;          // per row
   std::vector<NearTie> near_ties_;
 };

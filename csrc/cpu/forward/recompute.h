@@ -1,4 +1,4 @@
-// Runs the forward pass again for some images or, where each view has its own results, for some of their views.
+// The fallback from Winograd's method: runs the forward pass again for the images, or views, that it rejected.
 #pragma once
 
 #include <algorithm>
@@ -8,8 +8,8 @@
 
 namespace rotsym {
 
-// `rows` are the wanted rows of the values, seen as (-1, groups * heads), in rising order. They are computed by
-// forward(plan, arguments), in calls of their own. Returns the sum of what those return.
+// `rows` index `values` seen as (-1, groups * heads), in rising order. They are gathered into smaller calls of
+// forward(plan, arguments), unless they are most of the batch. Returns the sum of what those calls return.
 template <class Real, class Forward>
 int64_t recompute(const Plan& plan, const Arguments& arguments, std::vector<int64_t> rows, Forward forward) {
   constexpr int64_t kCopiedValues = 1 << 22;  // of images, at a time
@@ -27,7 +27,7 @@ int64_t recompute(const Plan& plan, const Arguments& arguments, std::vector<int6
     Plan part = plan;
     if (plan.per_view) part.views = {plan.views[*first % views]};
     std::vector<Real> copies(count > 1 ? count * size : 0), values(count * results);
-    std::vector<int64_t> indices(3 * values.size());
+    std::vector<int64_t> indices(kIndexSize * values.size());
     for (int64_t i = 0; count > 1 && i < count; ++i)
       std::copy_n(images + first[i] / views * size, size, &copies[i * size]);
     Arguments some{count, arguments.inputs, values.data(), indices.data(), {}};
@@ -35,9 +35,9 @@ int64_t recompute(const Plan& plan, const Arguments& arguments, std::vector<int6
     total += forward(part, some);
     for (int64_t i = 0; i < count * results; ++i) {
       const int64_t row = first[i / results], result = row * results + i % results;
-      indices[3 * i] += row % views;
+      indices[kIndexSize * i + kIndexView] += row % views;
       static_cast<Real*>(arguments.values)[result] = values[i];
-      std::copy_n(&indices[3 * i], 3, arguments.indices + 3 * result);
+      std::copy_n(&indices[kIndexSize * i], kIndexSize, arguments.indices + kIndexSize * result);
     }
   }
   return total;

@@ -1,7 +1,7 @@
-// The maps of a canvas that holds nothing but the fill value. Wherever a receptive field misses the turned image,
-// as in the canvas's corners, a map equals these and need not be computed.
+// The background: the maps of a canvas that holds only the fill value. Wherever a receptive field misses the rotated
+// image, as in the canvas's corners, the pipeline copies from here instead of convolving.
 //
-// They vary only near the canvas's border, so they are computed on a small canvas with the middle cut out.
+// These maps are constant except near the zero padding, so they are computed on a canvas with its middle cut out.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,7 @@ namespace rotsym::ROTSYM_TARGET {
 
 class Background {
  public:
-  // The small canvas. Its pixel (middle, middle) is the first that no border affects, in any layer.
+  // The small canvas, and how much was `cut`. Pixel (middle, middle) is the first that no layer's padding affects.
   struct Shape {
     Size canvas, cut;
     int middle;
@@ -41,13 +41,14 @@ class Background {
   static Plan small_plan(const Plan& plan) {
     Canvas canvas = plan.canvas;
     const Size size = Shape(plan).canvas;
-    canvas.rows = size.rows, canvas.cols = size.cols;
+    canvas.rows = size.rows;
+    canvas.cols = size.cols;
     const View nowhere{{-1, 0, 0}, {-1, 0, 0}};
     return Plan(canvas, {nowhere}, plan.layers, 1, plan.heads, plan.bound, false);
   }
 
   Background() = default;
-  // From each map's map(l) for a bundle of the small plan.
+  // Copies lane 0 of every map(l), which a bundle of the small plan has computed in full.
   template <class Map>
   Background(const Plan& plan, const Bundle& bundle, Map map) {
     Shape shape(plan);
@@ -67,7 +68,7 @@ class Background {
     }
   }
 
-  // Writes the pixels `cols` of row y of map l, but for those that are `done`.
+  // Writes the columns `cols` of row y of map l, except those that are `done`.
   void row(int l, int y, Span cols, Span done, Vec* out) const {
     const MapState& state = maps_[l];
     const int middle = state.middle, cut = state.cut.cols;

@@ -1,4 +1,7 @@
-// Runs a bundle through all layers at once, row by row, so that each row is used while it is in cache.
+// Depth-first fusion of all layers over line buffers. A row is computed when the next layer needs it, and each map
+// keeps only the rows that the next kernel spans, so the working set stays in cache.
+//
+// Map 0 is the canvas, map l + 1 is the output of layer l, and the last map here is the readout's: the scores.
 #pragma once
 
 #include <vector>
@@ -12,18 +15,18 @@ namespace rotsym::ROTSYM_TARGET {
 struct PipelineLayers {
   const PackedLayer* layers;               // of one group
   Interrupt* interrupt;                    // or null
-  bool winograd;                           // whether the layers that have that form run in it
+  bool winograd;                           // use Winograd's method in the layers that are packed for it
   const Background* background = nullptr;  // null: compute every pixel
 };
 
-// How many of a map's newest rows are kept, if more than the next kernel spans.
+// How many of a map's newest rows to keep, as pixels and transformed, if more than the next kernel spans.
 struct RowsKept {
   int pixels, transformed;
 };
 
 class RowPipeline {
  public:
-  // With no `kept` for each map, rows that a stride steps over are not computed either.
+  // `kept` has an entry for each map. If it is null, rows that a stride steps over are not computed at all.
   RowPipeline(const Plan& plan, const Bundle& bundle, const Gather& gather, PipelineLayers network,
               const RowsKept* kept, Scratch& scratch)
       : plan_(plan),
@@ -43,13 +46,19 @@ class RowPipeline {
     if (skip_) follow_footprint();
   }
 
-  // The scores of row y, as [col][head]. Rows must be asked for in order.
-  const Vec* scores(int y) {
-    advance(last_, y + 1);
-    return maps_[last_].pixels.at(y, origin(last_));
+  // Calls consume(y, scores) for each row of the bundle's tile, from the top down. The scores are [col][head], and are
+  // overwritten by the next row.
+  template <class Consume>
+  ROTSYM_INLINE void for_each_score_row(Consume consume) {
+    const Box tile = bundle_.tiles[last_].valid;
+    for (int y = tile.rows.begin; y < tile.rows.end; ++y) {
+      advance(last_, y + 1);
+      consume(y, maps_[last_].pixels.at(y, tile.cols.begin));
+    }
   }
 
-  // Produces the rows of map `top` before `end`. Recursion would overflow the stack on a deep network.
+  // Computes map `top` up to row `end`, with all that it needs. This is a loop because recursion would overflow the
+  // stack on a deep network.
   void advance(int top, int end) {
     for (int l = top; maps_[top].next_row < end; l = std::min(l + 1, top)) {
       while (waits(l)) --l;
@@ -57,15 +66,15 @@ class RowPipeline {
     }
   }
 
-  // Stage l, with zeros in the columns that layer l pads it with; and its transform, where that layer is Winograd's.
+  // Map l, with layer l's zero padding at the sides; and its input transform, if layer l uses Winograd's method.
   const RowBuffer& pixels(int l) const { return maps_[l].pixels; }
   const RowBuffer& transformed(int l) const { return maps_[l].transformed; }
-  // The largest magnitudes so far in the channels of that transform's wide pixels, or null.
+  // The `peaks` of that input transform so far, or null.
   const Vec* peaks(int l) const { return maps_[l].peaks; }
 
   int next_row(int l) const { return maps_[l].next_row; }
 
-  // Of weights so far, in the lanes that are in use.
+  // The multiplications by weights so far, in the lanes that are in use.
   int64_t multiplications() const { return multiplications_ * bundle_.used; }
 
  private:
@@ -76,11 +85,11 @@ class RowPipeline {
   // The state of one map, and of the layer that reads it.
   struct MapState {
     Layer reader;
-    const WinogradConvolution* winograd;  // the reader's form, or null
+    const WinogradConvolution* winograd;  // null if the reader is direct
     RowBuffer pixels, transformed;
     Vec* peaks;
 
-    RowPlan all_columns, *rows;  // for every row, or when skipping for each valid one
+    RowPlan all_columns, *rows;  // the plan of every row; with `skip_`, one for each valid row instead
     int next_row;
 
     RowPlan& operator[](int y) const { return rows[y - pixels.rows.begin]; }
@@ -88,13 +97,13 @@ class RowPipeline {
 
   int origin(int l) const { return bundle_.tiles[l].valid.cols.begin; }
 
-  // The columns of map l that get written when `cols` are computed.
+  // The columns of map l that are written when `cols` are computed: full Winograd tiles.
   Span written(int l, Span cols) const {
     const WinogradConvolution* producer = l ? maps_[l - 1].winograd : nullptr;
     return producer ? producer->shape.outputs_of(producer->shape.tiles_of(cols, origin(l)), origin(l)) : cols;
   }
 
-  // The columns of map l that get read when `cols` of the next are computed.
+  // The columns of map l that are read when `cols` of the next map are computed.
   Span read(int l, Span cols) const {
     const WinogradConvolution* reader = maps_[l].winograd;
     if (!reader) return maps_[l].reader.reads(cols);
@@ -104,7 +113,7 @@ class RowPipeline {
   void allocate(int l, Scratch& scratch) {
     const Box valid = bundle_.tiles[l].valid;
     MapState& state = maps_[l];
-    state.reader = l < plan_.depth() ? plan_.layers[l] : plan_.readout();
+    state.reader = plan_.layer(l);
     state.winograd =
         l < plan_.depth() && network_.winograd && network_.layers[l].winograd ? &*network_.layers[l].winograd : nullptr;
     state.next_row = valid.rows.begin;
@@ -128,9 +137,9 @@ class RowPipeline {
     std::fill_n(state.peaks, shape.channels + kPerRegister, Vec{});
   }
 
-  // Plans each row, by following through the layers what the lanes' images cover of the canvas.
+  // Finds the columns of each row whose receptive field meets the rotated image in some lane. The rest is background.
   void follow_footprint() {
-    // Empty in such a way that the minimum and maximum of the ends join spans.
+    // The identity of join(), which therefore needs no branch.
     constexpr Span kNothing{INT32_MAX / 2, INT32_MIN / 2};
     const auto join = [](Span& to, Span more) { to = {std::min(to.begin, more.begin), std::max(to.end, more.end)}; };
     const auto or_nothing = [=](Span cols) { return cols.empty() ? kNothing : cols; };
@@ -162,7 +171,7 @@ class RowPipeline {
   RowPlan row_plan(int l, int y) const { return skip_ ? maps_[l][y] : maps_[l].all_columns; }
 
   // Whether map l's next row waits for more rows of the map before it.
-  bool waits(int l) {
+  ROTSYM_INLINE bool waits(int l) {
     const int y = maps_[l].next_row;
     if (l == 0 || row_plan(l, y).computed.empty() || row_plan(l, y).wanted.empty()) return false;
     MapState& below = maps_[l - 1];
@@ -171,7 +180,7 @@ class RowPipeline {
     return below.next_row < rows.end;
   }
 
-  void produce(int l, int y) {
+  ROTSYM_INLINE void produce(int l, int y) {
     const Tile& tile = bundle_.tiles[l];
     const MapState& state = maps_[l];
     const RowPlan row = row_plan(l, y);
@@ -180,18 +189,21 @@ class RowPipeline {
     const Span valid = tile.valid.cols;
     Vec* const first = state.pixels.at(y, valid.begin);
     const auto at = [&](int x) { return first + static_cast<ptrdiff_t>(x - valid.begin) * tile.channels; };
-    // 1. The computed pixels. Whole tiles may reach into the padding.
+    // 1. The computed pixels. The last Winograd tile may overrun into the padding, which is cleared again.
     Span done{valid.end, valid.end};
     if (!row.computed.empty()) {
       done = written(l, row.computed);
-      l ? convolve(l, y, done, at(done.begin)) : gather_.row(bundle_, y, done, at(done.begin));
+      if (l > 0)
+        convolve(l, y, done, at(done.begin));
+      else
+        gather_.row(bundle_, y, done, at(done.begin));
       if (!bundle_.aligned) tile.zero_padding(y, valid, first);
       if (done.end > valid.end) std::fill(at(valid.end), at(done.end), Vec{});
     }
     // 2. The background beside them.
     const Span needed = read(l, row.wanted);
     if (skip_) network_.background->row(l, y, needed.clipped(valid), done, at(needed.clipped(valid).begin));
-    // 3. The next layer's transform.
+    // 3. The next layer's input transform.
     if (!state.winograd) return;
     const Span tiles = state.winograd->shape.tiles_of(row.wanted, origin(l + 1));
     if (l == 0)
@@ -200,7 +212,7 @@ class RowPipeline {
       state.winograd->input_transform<false>(at(needed.begin), tiles, state.transformed, y, state.peaks);
   }
 
-  void convolve(int l, int y, Span cols, Vec* out) {
+  ROTSYM_INLINE void convolve(int l, int y, Span cols, Vec* out) {
     const MapState& below = maps_[l - 1];
     const Span rows = below.reader.reads({y, y + 1}).clipped(below.pixels.rows);
     const int64_t runs = int64_t{rows.size()} * below.reader.outputs;
@@ -219,8 +231,8 @@ class RowPipeline {
   const Gather& gather_;
   const PipelineLayers network_;
   const RowsKept* const kept_;
-  const int last_;  // the map of the scores
-  const bool skip_;
+  const int last_;   // the map of the scores
+  const bool skip_;  // whether to copy the background instead of computing it
   std::vector<MapState> maps_;
   InterruptCheck interrupt_;
   Vec* products_;  // shared by all layers, so that it stays in L1

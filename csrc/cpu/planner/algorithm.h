@@ -1,4 +1,5 @@
-// Which layers run by Winograd's method. The choice is by time alone: winograd_guards.h checks what comes of it.
+// Chooses between direct convolution and Winograd's method for each layer. The choice is by time alone;
+// winograd_guards.h checks the accuracy afterwards.
 #pragma once
 
 #include <vector>
@@ -8,19 +9,20 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// A flag for each layer and the readout.
+// A flag for each layer and for the readout, which is always direct.
 struct WinogradLayers {
   std::vector<char> chosen;
   bool any = false;
 
-  // Of the first `eligible` layers.
+  // Only the first `eligible` layers may use Winograd's method.
   WinogradLayers(const Plan& plan, const BundleShape& bundles, int eligible) : chosen(plan.depth() + 1) {
-    if (eligible == 0) return;
+    if (eligible == 0 || cpu_overrides.algorithm == Algorithm::kDirect) return;
     double saving = 0;
     bundles.for_each_layer(plan, [&](int l, const LayerCost& cost) {
-      const double saved = cpu_overrides.winograd ? INFINITY : cost.winograd_saving(bundles.count);
+      const double saved =
+          cpu_overrides.algorithm == Algorithm::kWinograd ? INFINITY : cost.winograd_saving(bundles.count);
       chosen[l] = saved > 0 && l < eligible;
-      saving += chosen[l] ? saved : 0;
+      if (chosen[l]) saving += saved;
     });
     any = saving > bundles.guard_cost(plan);
     if (!any) chosen.assign(chosen.size(), false);

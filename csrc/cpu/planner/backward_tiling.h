@@ -1,5 +1,5 @@
-// What the backward pass recomputes: each winner's receptive field or, where those add up to more, the box around the
-// winners of each view.
+// Chooses the tiles that the backward pass recomputes, and assigns them to lanes. A tile is one winning pixel or, where
+// their receptive fields would add up to more, the bounding box of a view's winners.
 #pragma once
 
 #include <numeric>
@@ -18,12 +18,12 @@ struct LaneWinner {
   int lane, row, col;  // in tile coordinates
   int head;
   Real grad;
-  bool first_at_pixel;  // is the first at its pixel of its lane
+  bool first_at_pixel;  // no earlier winner of its lane has this pixel
 };
 
 class BackwardTiling {
  public:
-  // No choice here depends on the threads.
+  // No choice here depends on the number of threads.
   BackwardTiling(const Plan& plan, const std::vector<Winner>& winners) : plan_(plan), winners_(winners) {
     const BackwardTiles forced = winners.empty() ? BackwardTiles::kByWinner : cpu_overrides.backward_tiles;
     if (forced > BackwardTiles::kByWinner) {
@@ -44,6 +44,16 @@ class BackwardTiling {
   // Whether the last layer runs only at the winners.
   bool sparse() const { return best_.sparse; }
 
+  std::vector<CostTerm> cost_terms() const {
+    if (typical().scattered) return {{static_cast<double>(bundles()), typical()}};
+    std::vector<CostTerm> terms;
+    const double weight = static_cast<double>(bundles()) / sample_count(best_);
+    for_each_sample(best_, [&](const BundleShape& shape, double pixels) {
+      terms.push_back({weight, shape, 1, sparse() ? pixels : 0});
+    });
+    return terms;
+  }
+
   // Places bundle `index`, lists its winners by row, column and lane, and returns its group.
   int place(int64_t index, Bundle& bundle, std::vector<LaneWinner>& lane_winners) const {
     const WinnerTile *first = &best_.tiles[best_.starts[index]], *end = best_.tiles.data() + best_.starts[index + 1];
@@ -62,14 +72,16 @@ class BackwardTiling {
         lane_winners.push_back({lane, winner.row - bundle.lanes[lane].row, winner.col - bundle.lanes[lane].col,
                                 winner.head, static_cast<Real>(winner.grad), winner.first_at_pixel});
       }
-    if (boxed && bundle.used > 1)
-      sort_by(&LaneWinner::col, tile_box.cols, lane_winners), sort_by(&LaneWinner::row, tile_box.rows, lane_winners);
+    if (boxed && bundle.used > 1) {
+      sort_by(&LaneWinner::col, tile_box.cols, lane_winners);
+      sort_by(&LaneWinner::row, tile_box.rows, lane_winners);
+    }
     return winners_[first->begin].group;
   }
 
  private:
   static constexpr int kMostBands = 4, kEnoughBundles = 6, kSamples = 11;
-  static constexpr double kLeastCostPerWinner = 300;  // of fields, to repay weighing anything else
+  static constexpr double kLeastCostPerWinner = 300;  // below this, planning boxes costs more than it could save
 
   struct WinnerTile {
     size_t begin, end;  // of its winners
@@ -78,7 +90,7 @@ class BackwardTiling {
   };
   struct Choice {
     std::vector<WinnerTile> tiles;
-    std::vector<size_t> starts{0};  // of the bundles, and last their end
+    std::vector<size_t> starts{0};  // the first tile of each bundle, and last the number of tiles
     BundleShape typical{0, {1, 1}, Pass::kBackward};
     bool sparse = false;
     double cost = 0;
@@ -86,7 +98,7 @@ class BackwardTiling {
     int64_t bundles() const { return static_cast<int64_t>(starts.size()) - 1; }
   };
 
-  // A bundle runs on one thread, so the others may wait for it.
+  // The cost of `bundles` bundles, rounded up to full rounds of the threads.
   static double elapsed(double each, int64_t bundles) {
     return each * kNominalThreads * static_cast<double>(ceil_div<int64_t>(bundles, kNominalThreads));
   }
@@ -97,7 +109,7 @@ class BackwardTiling {
     return box;
   }
 
-  // Stable, by counting.
+  // A stable counting sort.
   static void sort_by(int LaneWinner::* field, Span range, std::vector<LaneWinner>& lane_winners) {
     std::vector<size_t> next(range.size() + 1);
     for (const LaneWinner& winner : lane_winners) ++next[winner.*field - range.begin + 1];
@@ -106,7 +118,7 @@ class BackwardTiling {
       lane_winners[next[winner.*field - range.begin]++] = winner;
   }
 
-  // A bundle's tiles share their group's weights, and their band.
+  // Cuts the tiles into bundles, each within one group and one band.
   void assign_lanes(Choice& choice) const {
     const auto kind = [&](size_t i) { return std::pair(winners_[choice.tiles[i].begin].group, choice.tiles[i].band); };
     for (size_t i = 1, count = choice.tiles.size(); i <= count; ++i)
@@ -119,7 +131,8 @@ class BackwardTiling {
     int64_t bundles = 0;
     for (const int64_t count : pixels) bundles += ceil_div<int64_t>(count, kLanes);
     Choice choice;
-    choice.typical.count = static_cast<double>(bundles) / plan_.groups, choice.typical.scattered = true;
+    choice.typical.count = static_cast<double>(bundles) / plan_.groups;
+    choice.typical.scattered = true;
     choice.cost = bundles ? elapsed(choice.typical.cost_of_one(plan_), bundles) : 0;
     return choice;
   }
@@ -132,7 +145,7 @@ class BackwardTiling {
     assign_lanes(best_);
   }
 
-  // Bands of rows share a few views out among threads.
+  // With few views, cutting each into bands of rows gives the threads more bundles.
   Choice cheapest_boxes() const {
     Choice best = boxes(1);
     for (int bands = 2; bands <= kMostBands && best.bundles() < kEnoughBundles && best.cost < 2 * cost(); bands *= 2)
@@ -148,10 +161,11 @@ class BackwardTiling {
       const int band = bands > 1 ? (winner.row - plan_.bound) / band_rows : 0;
       if (winner.first_in_view || band != choice.tiles.back().band) choice.tiles.push_back({i, i, band, 0});
       WinnerTile& tile = choice.tiles.back();
-      ++tile.end, tile.pixels += winner.first_at_pixel;
+      ++tile.end;
+      tile.pixels += winner.first_at_pixel;
       tile.box = tile.box.joined({{winner.row, winner.row + 1}, {winner.col, winner.col + 1}});
     }
-    // Where every view has winners, a bundle is then one view of consecutive images, which is read fastest.
+    // If every view has winners, this order makes a bundle one view of consecutive images, which Gather interleaves.
     const auto key = [&](const WinnerTile& tile) {
       const Winner& at = winners_[tile.begin];
       return std::tuple(at.group, tile.band, at.image / kLanes, plan_.per_view ? at.view : 0, tile.begin);
@@ -163,24 +177,36 @@ class BackwardTiling {
     return choice;
   }
 
-  // From a sample of the bundles.
+  static int64_t sample_count(const Choice& choice) { return std::min<int64_t>(choice.bundles(), kSamples); }
+
+  // Calls visit(shape, number of winning pixels) for evenly spaced bundles of boxes.
+  template <class Visit>
+  static void for_each_sample(const Choice& choice, Visit visit) {
+    BundleShape shape = choice.typical;
+    for (int64_t sample = 0, samples = sample_count(choice); sample < samples; ++sample) {
+      const int64_t i = sample * choice.bundles() / samples;
+      const WinnerTile *first = &choice.tiles[choice.starts[i]], *end = choice.tiles.data() + choice.starts[i + 1];
+      const Box box = joint_box(first, end);
+      shape.tile = {box.rows.size(), box.cols.size()};
+      double pixels = 0;
+      for (; first != end; ++first) pixels += first->pixels;
+      visit(shape, pixels);
+    }
+  }
+
+  // Sets the cost of a choice of boxes, its typical bundle, and whether it is sparse.
   void estimate(Choice& choice) const {
-    const int64_t bundles = choice.bundles(), samples = std::min<int64_t>(bundles, kSamples);
+    const int64_t bundles = choice.bundles(), samples = sample_count(choice);
     BundleShape& typical = choice.typical;
     typical.count = static_cast<double>(bundles) / plan_.groups;
     typical.interleaved = kLanes > 1 && plan_.per_view && winners_.back().image >= kLanes - 1;
     double total = 0, saved = 0;
     Size sides{0, 0};
-    for (int64_t sample = 0; sample < samples; ++sample) {
-      const int64_t i = sample * bundles / samples;
-      const WinnerTile *first = &choice.tiles[choice.starts[i]], *end = choice.tiles.data() + choice.starts[i + 1];
-      const Box box = joint_box(first, end);
-      typical.tile = {box.rows.size(), box.cols.size()};
-      double pixels = 0;
-      for (; first != end; ++first) pixels += first->pixels;
-      total += typical.cost_of_one(plan_), saved += typical.saved_at_winners(plan_, pixels);
-      sides = {sides.rows + box.rows.size(), sides.cols + box.cols.size()};
-    }
+    for_each_sample(choice, [&](const BundleShape& shape, double pixels) {
+      total += shape.cost_of_one(plan_);
+      saved += shape.saved_at_winners(plan_, pixels);
+      sides = {sides.rows + shape.tile.rows, sides.cols + shape.tile.cols};
+    });
     typical.tile = {ceil_div<int>(sides.rows, samples), ceil_div<int>(sides.cols, samples)};
     choice.sparse = saved > 0;
     choice.cost = elapsed((total - std::max(saved, 0.0)) / samples, bundles);

@@ -1,61 +1,69 @@
-// Estimates of time, in multiply-add instructions, for choosing among ways to do one job. The constants were fitted to
-// timings of random shapes on Zen 5, with AVX-512 and with AVX2.
+// The cost model: estimates of time, in vector multiply-adds, that rank layouts, tilings and algorithms.
 #pragma once
+
+#include <vector>
 
 #include "core/plan.h"
 #include "cpu/conv/winograd.h"
+#include "cpu/planner/coefficients.h"
+#include "cpu/planner/overrides.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
-// A choice that changes the rounding must not depend on the threads, so it assumes this many.
+// A choice that changes the rounding must not depend on the number of threads, so it assumes this many.
 constexpr int kNominalThreads = 2;
 
-// The backward pass is counted per sweep, of which it makes three.
+// A backward cost is the mean of the three convolutions that the pass runs: recomputation, dgrad and wgrad.
 enum class Pass { kForward, kBackward };
+constexpr int kBackwardConvolutions = 3;
 
 constexpr double by_layout(double many_lanes, double one_lane) { return kLanes > 1 ? many_lanes : one_lane; }
 
-// One call of multiply(), where the filter has `rows` rows on average that are not padding.
-inline double gemm_cost(double rows, int depth, int outputs, int pixels) {
-  constexpr double kPerCall = 80, kPerPixel = by_layout(1, 6), kPerSum = 3;
-  constexpr double kLeastSums = 8;  // a smaller tile waits for its own results
-  constexpr double kL1Bytes = 32 << 10, kPerStreamedRegister = by_layout(1.6, 0.5);
-  const DotOutputs dot_outputs(static_cast<int>(rows + 0.5), depth, outputs);
-  const int registers = registers_of(outputs - dot_outputs.count), blocks = ceil_div(registers, kMaxNr);
-  const int tiles = ceil_div(pixels, max_mr(blocks ? ceil_div(registers, blocks) : 1));
+// One call of gemm(). `rows` is the mean number of kernel rows that are not on zero padding.
+inline double gemm_cost(const CpuCoefficients& c, double rows, int depth, int outputs, int pixels) {
+  constexpr double kL1Bytes = 32 << 10;
+  const DotOutputs dots(static_cast<int>(rows + 0.5), depth, outputs);
+  const int registers = registers_of(outputs - dots.count), blocks_n = ceil_div(registers, kMaxNr);
+  const int blocks_m = ceil_div(pixels, max_mr(blocks_n ? ceil_div(registers, blocks_n) : 1));
   const double steps = rows * depth, weights = steps * outputs;
-  return kPerCall + steps * std::max(static_cast<double>(pixels) * registers, kLeastSums * tiles * blocks) +
-         pixels * (kPerPixel + kPerSum * registers + dot_outputs.cost) +
-         (weights * sizeof(Real) > kL1Bytes ? kPerStreamedRegister * tiles * weights / kWidth : 0);
+  const double per_step =
+      std::max(static_cast<double>(pixels) * registers, c.gemm_least_accumulators * blocks_m * blocks_n);
+  const double per_pixel = by_layout(c.gemm_pixel_many, c.gemm_pixel_one) + c.gemm_accumulator * registers + dots.cost;
+  const double streamed = by_layout(c.gemm_streamed_many, c.gemm_streamed_one) * blocks_m * weights / kWidth;
+  return c.gemm_call + steps * per_step + pixels * per_pixel + (weights * sizeof(Real) > kL1Bytes ? streamed : 0);
 }
 
-// One layer of one bundle, by each method.
+// One layer of one bundle, by each algorithm.
 class LayerCost {
  public:
-  // From the block `in` to the block `out`.
-  LayerCost(const Layer& layer, Size in, Size out, Pass pass) {
-    constexpr double kPerRow = 400, kInputTile = by_layout(30 + kRegisterBytes, 180), kOutputTile = 48;
-    constexpr double kPerPackedWeight = by_layout(64, 110) / kWidth;
-    const double per_weight = pass == Pass::kForward ? 0 : by_layout(1.5, 8.0 / kWidth);  // to sum its gradient
+  // `in` and `out` are the sizes of the layer's input and output tiles.
+  LayerCost(const CpuCoefficients& c, const Layer& layer, Size in, Size out, Pass pass) {
+    const double per_weight =
+        pass == Pass::kForward ? 0 : by_layout(c.wgrad_weight_many, c.wgrad_register_one / kWidth);
     const double padding = layer.reads({0, out.rows}).size() - in.rows;
     const double rows = std::max(1.0, layer.kernel - padding * padding / (4 * layer.stride) / out.rows);
-    direct_ = out.rows * (kPerRow + gemm_cost(rows, layer.kernel * layer.inputs, layer.outputs, out.cols)) +
+    direct_ = out.rows * (c.layer_row + gemm_cost(c, rows, layer.kernel * layer.inputs, layer.outputs, out.cols)) +
               per_weight * static_cast<double>(layer.weights());
 
     const WinogradShape shape(layer);
     const int tiles = ceil_div(out.cols, shape.tile), depth = shape.points * shape.depth();
     const double weights = static_cast<double>(depth) * layer.kernel * layer.outputs;
-    const double row_in = kInputTile * (tiles + shape.chunks - 1) * registers_of(shape.channels);
+    const double input_transform =
+        by_layout(c.input_transform_many + c.input_transform_byte_many * kRegisterBytes, c.input_transform_one);
+    const double row_in = input_transform * (tiles + shape.chunks - 1) * registers_of(shape.channels);
     const double row_out =
-        kOutputTile * tiles * registers_of(layer.outputs) + gemm_cost(rows, depth, layer.outputs, tiles);
-    winograd_ = in.rows * row_in + out.rows * (kPerRow + row_out) + per_weight * weights;
-    packing_ = kPerPackedWeight * weights;
+        c.output_transform * tiles * registers_of(layer.outputs) + gemm_cost(c, rows, depth, layer.outputs, tiles);
+    winograd_ = in.rows * row_in + out.rows * (c.layer_row + row_out) + per_weight * weights;
+    packing_ = by_layout(c.filter_transform_many, c.filter_transform_one) / kWidth * weights;
   }
 
-  double direct() const { return direct_; }
-  // These two where one group's weights serve so many bundles.
+  // The filter transform is amortised over the `bundles` of a group.
   double winograd_saving(double bundles) const { return direct_ - winograd_ - packing_ / bundles; }
-  double least(double bundles) const { return direct_ - std::max(0.0, winograd_saving(bundles)); }
+  double by(Algorithm algorithm, double bundles) const {
+    if (algorithm == Algorithm::kDirect) return direct_;
+    if (algorithm == Algorithm::kWinograd) return direct_ - winograd_saving(bundles);
+    return direct_ - std::max(0.0, winograd_saving(bundles));
+  }
 
  private:
   double direct_, winograd_, packing_;
@@ -63,82 +71,125 @@ class LayerCost {
 
 // Reading one pixel of an image into one lane.
 struct ReadCost {
-  double planar, channels_last, copying;  // the last is for making that pixel channels last
+  double planar, channels_last;
+  double copying;  // making the pixel's channels-last copy
 
-  explicit ReadCost(const Canvas& canvas) {
-    constexpr int64_t kCachedValues = 1 << 16;  // in an image, past which the lanes' walks miss the cache
-    const bool missing = kLanes > 1 && canvas.plane() * canvas.channels > kCachedValues;
+  explicit ReadCost(const Canvas& canvas, const CpuCoefficients& c = kCpuCoefficients) {
+    constexpr int64_t kCachedValues = 1 << 16;  // in an image, past which the lanes' reads miss the cache
+    const bool uncached = kLanes > 1 && canvas.plane() * canvas.channels > kCachedValues;
     const int registers = ceil_div(canvas.channels, kWidth);
-    planar = (missing ? 5.0 : 3.0) * canvas.channels;
-    channels_last = by_layout(6, 4) * registers, copying = 20.0 * registers;
+    planar = (uncached ? c.read_planar_uncached : c.read_planar) * canvas.channels;
+    channels_last = by_layout(c.read_channels_last_many, c.read_channels_last_one) * registers;
+    copying = c.copy_channels_last * registers;
   }
 
-  // Where each pixel is read so many times.
+  // Each pixel is read `reads` times.
   bool copy_pays(double reads) const { return reads * (planar - channels_last) > copying; }
   double least(double reads) const { return copy_pays(reads) ? channels_last + copying / reads : planar; }
 };
 
-// Roughly what is left of a view once its corners are skipped: the image, widened by a receptive field.
+// The size on the canvas of one score's receptive field.
+inline Size receptive_field(const Plan& plan) {
+  Size field{1, 1};
+  for (int l = plan.depth() - 1; l >= 0; --l) field = plan.input_tile(l, field);
+  return field;
+}
+
+// Roughly the share of a view that is not background: the image, widened by a receptive field.
 inline double computed_share(const Plan& plan) {
   const Canvas& canvas = plan.canvas;
-  Size field{1, 1};
-  for (int l = plan.depth() - 1; l >= 0; --l) field = plan.input_block(l, field);
+  const Size field = receptive_field(plan);
   const double rows = canvas.image_rows + field.rows, cols = canvas.image_cols + field.cols;
   return canvas.edge ? 1 : std::min(1.0, rows * cols / canvas.rows / canvas.cols);
 }
 
-// Bundles of one shape.
+// Bundles of one shape, and their cost.
 struct BundleShape {
   double count;  // in each group
   Size tile;     // of the last map
   Pass pass;
-  bool scattered = false;    // their tiles lie at different places
-  bool interleaved = false;  // each is one view of consecutive images
+  bool scattered = false;    // the lanes have different origins
+  bool interleaved = false;  // each bundle is one view of consecutive images
+  // Only `estimate_of` changes these two.
+  const CpuCoefficients* c = &kCpuCoefficients;
+  Algorithm algorithm = Algorithm::kCheapest;
 
-  // Calls visit(l, its LayerCost) from the last layer to the first, and returns the block of the canvas.
-  template <class Visit>
-  Size for_each_layer(const Plan& plan, Visit visit) const {
-    Size out = tile;
-    for (int l = plan.depth() - 1; l >= 0; --l) {
-      // A tile is cut off at the map's border only where that of every lane is.
-      const Size in = plan.input_block(l, out, scattered && kLanes > 1 ? 2 : 1);
-      visit(l, LayerCost(plan.layers[l], in, out, pass));
-      out = in;
-    }
-    return out;
+  // A tile is clipped to the map only where it is in every lane, so scattered tiles can exceed the map.
+  Size input_tile(const Plan& plan, int l, Size out) const {
+    return plan.input_tile(l, out, scattered && kLanes > 1 ? 2 : 1);
+  }
+  Size canvas_tile(const Plan& plan) const {
+    Size size = tile;
+    for (int l = plan.depth() - 1; l >= 0; --l) size = input_tile(plan, l, size);
+    return size;
   }
 
-  // With `share` of its pixels computed, and the rest copied from the background.
+  // Calls visit(l, its LayerCost) from the last layer to the first.
+  template <class Visit>
+  void for_each_layer(const Plan& plan, Visit visit) const {
+    Size out = tile;
+    for (int l = plan.depth() - 1; l >= 0; --l) {
+      const Size in = input_tile(plan, l, out);
+      visit(l, LayerCost(*c, plan.layers[l], in, out, pass));
+      out = in;
+    }
+  }
+
+  // One bundle, with `share` of its pixels computed and the rest copied from the background.
   double cost_of_one(const Plan& plan, double share = 1) const {
-    constexpr double kPerBundle = by_layout(12000, 5000), kPerScore = by_layout(9, 15), kScoresPerRow = 6;
+    const double overhead = by_layout(c->bundle_many, c->bundle_one);
     const double reads = pass == Pass::kForward ? plan.view_count() * plan.groups : 1;
-    const double per_pixel =
-        by_layout(10, 5) + (interleaved ? 4 * plan.canvas.channels : kLanes * ReadCost(plan.canvas).least(reads));
+    const double read =
+        interleaved ? c->read_interleaved * plan.canvas.channels : kLanes * ReadCost(plan.canvas, *c).least(reads);
+    const Size canvas = canvas_tile(plan);
+    const double gather = (by_layout(c->gather_pixel_many, c->gather_pixel_one) + read) * canvas.rows * canvas.cols;
     double layers = 0;
-    const Size canvas = for_each_layer(plan, [&](int, const LayerCost& layer) { layers += layer.least(count); });
-    const double gather = per_pixel * canvas.rows * canvas.cols;
-    if (pass == Pass::kBackward) return kPerBundle + layers + gather / 3;
-    const double readout = tile.rows * gemm_cost(1, plan.layers.back().outputs, plan.heads, tile.cols);
-    const double argmax = kPerScore * tile.rows * (tile.cols + kScoresPerRow) * registers_of(plan.heads);
-    return kPerBundle + share * (gather + layers + readout) + argmax;
+    for_each_layer(plan, [&](int, const LayerCost& layer) { layers += layer.by(algorithm, count); });
+    if (pass == Pass::kBackward) return overhead + layers + gather / kBackwardConvolutions;
+    const double readout = tile.rows * gemm_cost(*c, 1, plan.layers.back().outputs, plan.heads, tile.cols);
+    const double per_score = by_layout(c->argmax_score_many, c->argmax_score_one);
+    const double argmax = per_score * tile.rows * (tile.cols + c->argmax_row) * registers_of(plan.heads);
+    return overhead + share * (gather + layers + readout) + argmax;
   }
 
   // What winograd_guards.h adds to a bundle.
   double guard_cost(const Plan& plan) const {
-    constexpr double kPerBundle = 500, kPerScore = 4;
-    const Layer& last = plan.layers.back();
-    return kPerBundle + (kPerScore + registers_of(last.outputs)) * tile.rows * tile.cols;
+    return c->guard_bundle + (c->guard_score + registers_of(plan.layers.back().outputs)) * tile.rows * tile.cols;
   }
 
-  // What a backward sweep saves by running the last layer at some winning `pixels` alone, whose patches it must copy.
+  // What a backward bundle saves by running the last layer only at its winning `pixels`, whose patches it must copy.
   double saved_at_winners(const Plan& plan, double pixels) const {
-    constexpr double kPerCopied = by_layout(3, 4.0 / kWidth), kIdleLanes = 1.15;
     const Layer& last = plan.layers.back();
-    const Size slots{1, static_cast<int>(by_layout(kIdleLanes * pixels / kLanes + 1, pixels))};
-    const double copies = kPerCopied * pixels * last.inputs * last.kernel * last.kernel;
-    return LayerCost(last, plan.input_block(plan.depth() - 1, tile), tile, pass).least(count) -
-           LayerCost(last, {last.kernel, 0}, slots, pass).direct() - copies;
+    const Size slots{1, static_cast<int>(by_layout(c->patch_idle_lanes * pixels / kLanes + 1, pixels))};
+    const double per_value = by_layout(c->patch_value_many, c->patch_register_one / kWidth);
+    const double copies = per_value * pixels * last.inputs * last.kernel * last.kernel;
+    return LayerCost(*c, last, plan.input_tile(plan.depth() - 1, tile), tile, pass).by(algorithm, count) -
+           LayerCost(*c, last, {last.kernel, 0}, slots, pass).by(Algorithm::kDirect, count) - copies;
   }
 };
+
+// One term of a schedule's cost: so many bundles of one shape.
+struct CostTerm {
+  double bundles;
+  BundleShape shape;
+  double share = 1;          // for cost_of_one()
+  double winner_pixels = 0;  // for saved_at_winners(), if the tiling is sparse
+};
+
+// The time of a whole pass on one thread, under the overridden algorithm. For refitting the coefficients.
+inline CpuEstimate estimate_of(const Plan& plan, const std::vector<CostTerm>& terms) {
+  return [plan, terms, algorithm = cpu_overrides.algorithm](const CpuCoefficients& c) {
+    double total = 0;
+    for (auto [bundles, shape, share, winner_pixels] : terms) {
+      shape.c = &c;
+      shape.algorithm = algorithm;
+      double each = shape.cost_of_one(plan, share);
+      if (winner_pixels > 0) each -= shape.saved_at_winners(plan, winner_pixels);
+      if (algorithm == Algorithm::kWinograd) each += shape.guard_cost(plan);
+      total += bundles * each * (shape.pass == Pass::kBackward ? kBackwardConvolutions : 1);
+    }
+    return total;
+  };
+}
 
 }  // namespace rotsym::ROTSYM_TARGET

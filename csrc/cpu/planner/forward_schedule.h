@@ -1,4 +1,5 @@
-// Cuts the forward pass into tasks. Only the bands depend on the number of threads, and they change no sum.
+// Cuts the forward pass into tasks: one band of rows of one bundle of one group. Only the number of bands depends on
+// the threads, and it changes no result.
 #pragma once
 
 #include <vector>
@@ -28,24 +29,35 @@ class ForwardSchedule {
   }
 
   int64_t tasks() const { return bundles_ * bands_; }
-  // So many consecutive tasks are the bands of one bundle, from the top down.
+  // The bands of a bundle are consecutive tasks, from the top down.
   int bands() const { return bands_; }
-  // Whether each result is that of a single tile.
+  // Whether each result comes from a single tile.
   bool one_tile() const {
     const auto untiled = [](const ImageRange& range) { return range.tiling.tiles() == 1; };
     return (plan_.per_view || plan_.view_count() == 1) && std::all_of(ranges_.begin(), ranges_.end(), untiled);
   }
-  // These three as in ForwardTiling; the typical bundle is that of most images.
+  // As in ForwardTiling, for the whole batch. The typical bundle is that of most images.
   double cost() const { return cost_; }
   double aligned_views() const { return aligned_views_; }
   BundleShape typical() const { return ranges_[0].tiling.typical(); }
 
-  // Fills in the bundle's lanes.
+  std::vector<CostTerm> cost_terms() const {
+    std::vector<CostTerm> terms;
+    for (const auto& [tiling, blocks, first_image] : ranges_)
+      terms.push_back(
+          {static_cast<double>(blocks * tiling.bundles() * plan_.groups), tiling.typical(), tiling.share()});
+    return terms;
+  }
+
+  // Also sets the bundle's lanes.
   Task task(int64_t index, Bundle& bundle) const {
     const int band = static_cast<int>(index % bands_), group = static_cast<int>(index / bands_ % plan_.groups);
     index /= int64_t{bands_} * plan_.groups;
     const ImageRange* range = ranges_.data();
-    if (index >= range->blocks * range->tiling.bundles()) index -= range->blocks * range->tiling.bundles(), ++range;
+    if (const int64_t in_first = range->blocks * range->tiling.bundles(); index >= in_first) {
+      index -= in_first;
+      ++range;
+    }
     const ForwardTiling& tiling = range->tiling;
     tiling.fill(index % tiling.bundles(), range->first_image + index / tiling.bundles() * kLanes, bundle);
     const int rows = tiling.tile().rows;
@@ -53,14 +65,14 @@ class ForwardSchedule {
   }
 
  private:
-  // The whole blocks of kLanes images, or the images left over.
+  // The full blocks of kLanes images, or the remainder of the batch.
   struct ImageRange {
     ForwardTiling tiling;
     int64_t blocks, first_image;
   };
 
-  // Bands of rows give every thread work when bundles are few, at the price of their overlap. Returns their number,
-  // and by what factor the threads then take longer than an even share of the work.
+  // Bands give every thread work when bundles are few, at the price of recomputing their halos. Returns the best number
+  // of bands, and the time that they take relative to a perfect split.
   std::pair<int, double> best_bands(int threads) const {
     std::pair<int, double> best{1, 1};
     if (bundles_ % threads == 0) return best;

@@ -1,4 +1,7 @@
-// How the views of a block of images are cut into tiles and dealt to lanes. No choice here depends on the threads.
+// Cuts the views of a block of up to kLanes images into tiles, and assigns one (image, view, tile) to each SIMD lane.
+// No choice here depends on the number of threads.
+//
+// Two things here are valid for a maximum only: the last tiles overlap their neighbours, and blank tiles are dropped.
 #pragma once
 
 #include <cmath>
@@ -11,10 +14,10 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// A piece is one tile of one view. Lanes take the pieces in turn, and each of them for every image of the block.
+// Lanes are filled in (tile, view, image) order, with the image varying fastest.
 class ForwardTiling {
  public:
-  // The cheapest way for `images` images, at most kLanes, in a batch of so many `blocks`.
+  // The cheapest tiling for a block of `images` images, in a batch of `blocks` such blocks.
   static ForwardTiling choose(const Plan& plan, int images, int64_t blocks) {
     const int rows = plan.scored_rows().size(), cols = plan.scored_cols().size();
     const Strip strip(plan);
@@ -23,16 +26,20 @@ class ForwardTiling {
     const bool full = images == kLanes;
     if (full && computed_share(plan) > kThinShare) return best;
 
-    // With few images, different tiles can fill the idle lanes. Such a bundle cannot skip corners row by row.
+    // With few images, more tiles can fill the idle lanes. A bundle of different tiles cannot use the background.
     double least = best.cost();
     const auto consider = [&](ForwardTiling&& other) {
-      if (const double cost = other.cost(); cost < 0.95 * least) best = std::move(other), least = cost;
+      const double cost = other.cost();
+      if (cost < 0.95 * least) {
+        best = std::move(other);
+        least = cost;
+      }
     };
     for (int more = 1; more <= kLanes && images * plan.view_count() % kLanes; more *= 2)
       for (int down = 1; down * more <= kLanes; ++down)
         consider(ForwardTiling(plan, images, blocks, {down, across * more}, false));
 
-    // A large canvas has many tiles that see nothing of the image.
+    // A large canvas has many blank tiles, which miss the image.
     const double size = blank_tile_size(plan, strip);
     if (!plan.canvas.edge && std::min(rows, cols) >= kFewestBlankTiles * size) {
       ForwardTiling sparse(plan, images, blocks,
@@ -47,27 +54,31 @@ class ForwardTiling {
   Size tile() const { return tile_; }
   int tiles() const { return grid_.rows * grid_.cols; }
   int64_t bundles() const { return ceil_div<int64_t>(lanes(), kLanes); }
-  double cost() const {
-    // A bundle of several views skips only what all of them miss.
-    const double one_view = computed_share(*plan_), share = aligned_views() == 0 ? 1
-                                                            : images_ == kLanes  ? one_view
-                                                                                 : (1 + one_view) / 2;
-    return static_cast<double>(bundles()) * typical().cost_of_one(*plan_, share);
+  double cost() const { return static_cast<double>(bundles()) * typical().cost_of_one(*plan_, share()); }
+  // The share of a bundle that is not background. A bundle of several views skips only what all of them miss.
+  double share() const {
+    if (aligned_views() == 0) return 1;
+    const double one_view = computed_share(*plan_);
+    return images_ == kLanes ? one_view : (1 + one_view) / 2;
   }
   BundleShape typical() const {
     return {static_cast<double>(blocks_ * bundles()), tile_, Pass::kForward, aligned_views() == 0 && tiles() > 1,
             kLanes > 1 && images_ == kLanes};
   }
-  // The bundles whose lanes share their coordinates, in units of whole views.
+  // The bundles in each tile if their lanes share one origin, and else zero.
   double aligned_views() const { return kept_.empty() && lanes_per_tile_ % kLanes == 0 ? lanes_per_tile_ / kLanes : 0; }
 
+  // Sets the lanes of bundle `index`.
   void fill(int64_t index, int64_t first_image, Bundle& bundle) const {
     const int views = plan_->view_count();
     bundle.used = 0;
     for (int64_t lane = index * kLanes; lane < std::min(lanes(), (index + 1) * kLanes); ++lane) {
       int tile = static_cast<int>(lane / lanes_per_tile_), slot = static_cast<int>(lane % lanes_per_tile_),
           view = slot / images_;
-      if (!kept_.empty()) tile = kept_[lane / images_] / views, view = kept_[lane / images_] % views;
+      if (!kept_.empty()) {
+        tile = kept_[lane / images_] / views;
+        view = kept_[lane / images_] % views;
+      }
       if (view >= views) return;
       const Box box = tile_box(tile);
       bundle.add({first_image + slot % images_, order_.empty() ? view : order_[view], box.rows.begin, box.cols.begin});
@@ -78,7 +89,8 @@ class ForwardTiling {
   static constexpr double kBlankTileOverlaps = 10, kFewestBlankTiles = 6, kMostBlankTiles = 24;  // along one side
   static constexpr double kThinShare = 0.125;  // of the canvas, that a thin image covers at most
 
-  // Strips narrow enough for the rolling rows to stay in L2, unless their overlap would cost more than that saves.
+  // Cache blocking: vertical strips narrow enough for the line buffers to fit in L2, unless their halos would cost more
+  // than that saves.
   struct Strip {
     double overlap = 0, width;  // in columns of the last map
 
@@ -95,7 +107,8 @@ class ForwardTiling {
     }
   };
 
-  // A thin image takes tiles as narrow as itself, or as it is quick to list.
+  // The side of a tile when blank ones are dropped. For a thin image it is the image's thickness, as far as the number
+  // of tiles allows.
   static double blank_tile_size(const Plan& plan, const Strip& strip) {
     constexpr double kMostTiles = 4e6, kLeastSize = 16;
     const double side = std::max(plan.scored_rows().size(), plan.scored_cols().size());
@@ -104,7 +117,7 @@ class ForwardTiling {
     return std::max({kBlankTileOverlaps * strip.overlap, std::min(side / kMostBlankTiles, thin), kLeastSize});
   }
 
-  // With `aligned`, idle lanes keep two tiles from sharing a bundle.
+  // `aligned` pads each tile to full bundles with idle lanes, so that no bundle mixes tiles.
   ForwardTiling(const Plan& plan, int images, int64_t blocks, Size grid, bool aligned)
       : plan_(&plan), images_(images), blocks_(blocks), lanes_per_tile_(images * plan.view_count()) {
     const int rows = plan.scored_rows().size(), cols = plan.scored_cols().size();
@@ -126,7 +139,7 @@ class ForwardTiling {
             span(plan_->scored_cols(), tile % grid_.cols, tile_.cols)};
   }
 
-  // Views that cover the same part of the canvas share bundles, so that they skip the same corners.
+  // Puts views that cover the same part of the canvas into one bundle, so that its lanes share their background.
   void sort_views() {
     std::vector<std::tuple<int, int, int>> footprints;
     for (int view = 0; view < plan_->view_count(); ++view) {
@@ -137,24 +150,18 @@ class ForwardTiling {
     for (const auto& footprint : footprints) order_.push_back(std::get<2>(footprint));
   }
 
-  // Tiles that see nothing of the image have the same scores if they see the same padding. Of those, only a view's
-  // first can win.
+  // Blank tiles that meet the same zero padding have the same scores. Of those, only a view's first can win.
   void drop_blank_tiles() {
     const int views = plan_->view_count();
+    const Halo halo = plan_->halo(0);
     std::map<std::pair<int, int>, std::vector<char>> has_blank;  // by the padding, and then by view
     for (int tile = 0; tile < tiles(); ++tile) {
-      Box field = tile_box(tile);
-      std::pair<int, int> padding{-1, -1};  // the tile's row and column in the grid, where that meets some
-      for (int l = plan_->depth() - 1; l >= 0; --l) {
-        const Size map = plan_->maps[l];
-        field = {plan_->layers[l].reads(field.rows), plan_->layers[l].reads(field.cols)};
-        if (field.rows.begin < 0 || field.rows.end > map.rows) padding.first = tile / grid_.cols;
-        if (field.cols.begin < 0 || field.cols.end > map.cols) padding.second = tile % grid_.cols;
-        field = {field.rows.clipped({0, map.rows}), field.cols.clipped({0, map.cols})};
-      }
+      const ReceptiveField field(plan_->canvas, plan_->layers[0], halo, tile_box(tile));
+      // Tiles in one row or column of the grid meet the same padding along that axis.
+      const std::pair padding{field.pads_rows ? tile / grid_.cols : -1, field.pads_cols ? tile % grid_.cols : -1};
       std::vector<char>& seen = has_blank.try_emplace(padding, views).first->second;
       for (int view = 0; view < views; ++view)
-        if (!plan_->canvas.misses(plan_->views[view], field.rows, field.cols) || !std::exchange(seen[view], true))
+        if (!field.misses_image(plan_->canvas, plan_->views[view]) || !std::exchange(seen[view], true))
           kept_.push_back(tile * views + view);
     }
   }
@@ -162,10 +169,10 @@ class ForwardTiling {
   const Plan* plan_;
   int images_;
   int64_t blocks_;
-  int lanes_per_tile_;  // lanes per tile
+  int lanes_per_tile_;
   Size grid_, tile_;
-  std::vector<int> order_;  // of the views, if not their own
-  std::vector<int> kept_;   // the pieces as tile * views + view, if not all
+  std::vector<int> order_;  // of the views; empty for their own order
+  std::vector<int> kept_;   // tile * views + view of the tiles that are not dropped; empty for all
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

@@ -1,16 +1,18 @@
-// What tests force, so that small calls take the paths that the estimates keep for large ones.
+// Choices that tests and benchmarks force on the planner, so that small calls can take the paths of large ones.
 #pragma once
 
 namespace rotsym {
 
-enum class Layout { kCheapest, kManyLanes, kOneLane };  // of simd.h
-// Of the backward pass. Sparse boxes run the last layer only at the winners.
+enum class Layout { kCheapest, kManyLanes, kOneLane };  // see simd.h
+// See backward_tiling.h. The sparse ones run the last layer only at the winners.
 enum class BackwardTiles { kCheapest, kByWinner, kDenseBoxes, kSparseBoxes, kSparseBands };
+// kWinograd applies to every layer that can use it, however slow. The guards still apply.
+enum class Algorithm { kCheapest, kDirect, kWinograd };
 
 struct CpuOverrides {
   Layout layout = Layout::kCheapest;
   BackwardTiles backward_tiles = BackwardTiles::kCheapest;
-  bool winograd = false;  // in every layer that it is safe for, however slow
+  Algorithm algorithm = Algorithm::kCheapest;
 };
 
 inline CpuOverrides cpu_overrides;

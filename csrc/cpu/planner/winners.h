@@ -1,4 +1,4 @@
-// The winners that the backward pass starts from, whatever the layout.
+// Lists the winners for the backward pass, in either layout. A winner is the argmax of one result.
 #pragma once
 
 #include <algorithm>
@@ -13,11 +13,11 @@ namespace rotsym {
 struct Winner {
   int64_t image;
   int group, view, row, col, head;
-  bool first_in_view, first_at_pixel;  // differs in that from the winner before it
+  bool first_in_view, first_at_pixel;  // whether its view, or its pixel, differs from the previous winner's
   double grad;
 };
 
-// Those that have a gradient, sorted by group, image, view, row, column and head.
+// The winners with a non-zero gradient, sorted by group, image, view, row, column and head.
 template <class Real>
 std::vector<Winner> collect_winners(const Plan& plan, const Arguments& arguments, const Threads& threads) {
   constexpr uint64_t kNoGradient = ~uint64_t{0};
@@ -25,24 +25,24 @@ std::vector<Winner> collect_winners(const Plan& plan, const Arguments& arguments
   const int64_t results = arguments.batch * plan.results_per_image(), per_image = plan.results_per_image();
   const int heads = plan.heads;
 
-  // 1. Each set of heads is sorted, by keys of four 16-bit fields.
+  // 1. Check the indices, and sort the heads of each group by a key of four 16-bit fields.
   std::vector<uint64_t> keys(results);
   threads.worth(heads > 1 ? 30.0 * results : 0).for_each(arguments.batch, [&](int64_t image) {
     const auto within = [](int64_t i, Span span) { return span.begin <= i && i < span.end; };
     for (int64_t first = image * per_image; first < (image + 1) * per_image; first += heads) {
       for (int head = 0; head < heads; ++head) {
-        const int64_t* index = arguments.indices + 3 * (first + head);
-        if (!within(index[0], {0, plan.view_count()}) || !within(index[1], plan.scored_rows()) ||
-            !within(index[2], plan.scored_cols()))
+        const int64_t* index = arguments.indices + kIndexSize * (first + head);
+        const int64_t view = index[kIndexView], row = index[kIndexRow], col = index[kIndexCol];
+        if (!within(view, {0, plan.view_count()}) || !within(row, plan.scored_rows()) ||
+            !within(col, plan.scored_cols()))
           throw std::invalid_argument("indices lie outside the views or the bound");
-        keys[first + head] =
-            grads[first + head] == 0 ? kNoGradient : index[0] << 48 | index[1] << 32 | index[2] << 16 | head;
+        keys[first + head] = grads[first + head] == 0 ? kNoGradient : view << 48 | row << 32 | col << 16 | head;
       }
       std::sort(keys.begin() + first, keys.begin() + first + heads);
     }
   });
 
-  // 2. The sets are joined.
+  // 2. Concatenate them.
   std::vector<Winner> winners;
   winners.reserve(results);
   for (int group = 0; group < plan.groups; ++group)

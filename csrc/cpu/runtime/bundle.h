@@ -1,4 +1,5 @@
-// A bundle: kLanes tiles of one shape, each into one view of one image, followed through every layer.
+// A bundle is the unit of work: one (image, view, tile) for each SIMD lane. The tiles have one shape, so the lanes run
+// the same loops. Tile coordinates are a map's coordinates minus the lane's origin.
 #pragma once
 
 #include <algorithm>
@@ -12,30 +13,26 @@ namespace rotsym::ROTSYM_TARGET {
 struct Lane {
   int64_t image;
   int view;
-  int row, col;  // where the tile's coordinates start, in the last map
+  int row, col;  // the origin, in the last map
 };
 
-struct Box {
-  Span rows, cols;
-
-  Box joined(const Box& other) const { return {rows.joined(other.rows), cols.joined(other.cols)}; }
-};
-
-// The part of one map that the tiles need, in tile coordinates.
+// The part of one map that a bundle needs, halo included, in tile coordinates.
 struct Tile {
   Box padded;     // what the next layer reads, zero padding included
-  Box valid;      // of that, what lies inside the map for some lane
-  Box interior;   // inside the map for every lane
+  Box valid;      // the part of that which is inside the map in at least one lane
+  Box interior;   // inside the map in every lane
   Ints row, col;  // each lane's origin in this map
   Size map;
   int channels;
 
-  // Zeroes the lanes for which the pixels `cols` of row y, starting at `pixels`, are padding.
+  // Zero padding for lanes whose origins differ: clears each lane of a pixel that is outside the map in that lane.
+  // `pixels` holds the columns `cols` of row y.
   void zero_padding(int y, Span cols, Vec* pixels) const {
     const Span skipped = interior.rows.contains(y) ? interior.cols : Span{};
     const Ints in_row = (row + y >= 0) & (row + y < map.rows);
     for (int x = cols.begin; x < cols.end; ++x) {
-      if (skipped.contains(x) && (x = skipped.end) >= cols.end) break;
+      if (skipped.contains(x)) x = skipped.end;
+      if (x >= cols.end) break;
       const Ints inside = in_row & (col + x >= 0) & (col + x < map.cols);
       Vec* pixel = pixels + static_cast<ptrdiff_t>(x - cols.begin) * channels;
       for (int c = 0; c < channels; ++c) pixel[c] = inside ? pixel[c] : Vec{};
@@ -44,14 +41,14 @@ struct Tile {
 };
 
 struct Bundle {
-  Lane lanes[kLanes];  // unused ones repeat the last
+  Lane lanes[kLanes];  // idle lanes repeat the last used one
   int used = 0;
-  bool aligned = false;     // all origins are zero, so tile coordinates are the maps' own
-  std::vector<Tile> tiles;  // the canvas, each layer's output, the scores
+  bool aligned = false;     // the lanes share one origin, so tile coordinates are made the maps' own
+  std::vector<Tile> tiles;  // per map: the canvas, each layer's output, and the scores
 
   void add(const Lane& lane) { lanes[used++] = lane; }
 
-  // Works out what the `block` of each lane's last map depends on.
+  // Sets `tiles`, by following `box` of each lane's last map back through the layers.
   void place(const Plan& plan, Box box) {
     std::fill(lanes + used, lanes + kLanes, lanes[used - 1]);
     Box origins;
@@ -65,22 +62,26 @@ struct Bundle {
       for (Lane& lane : lanes) lane.row = lane.col = 0;
     }
     Ints row{}, col{};
-    for (int i = 0; i < kLanes; ++i) lane_of(&row, i) = lanes[i].row, lane_of(&col, i) = lanes[i].col;
+    for (int i = 0; i < kLanes; ++i) {
+      lane_of(&row, i) = lanes[i].row;
+      lane_of(&col, i) = lanes[i].col;
+    }
 
     const int depth = plan.depth();
     tiles.resize(depth + 2);
     for (int l = depth + 1; l >= 0; --l) {
       if (l < depth) {
         const Layer& layer = plan.layers[l];
-        box = {layer.reads(tiles[l + 1].valid.rows), layer.reads(tiles[l + 1].valid.cols)};
-        row *= layer.stride, col *= layer.stride;
+        box = layer.input_box(tiles[l + 1].valid);
+        row *= layer.stride;
+        col *= layer.stride;
         for (int* origin : {&low_row, &high_row, &low_col, &high_col}) *origin *= layer.stride;
       }
       const Size map = plan.maps[std::min(l, depth)];
       const Box valid{box.rows.clipped({-high_row, map.rows - low_row}),
                       box.cols.clipped({-high_col, map.cols - low_col})};
       const Box interior{{-low_row, map.rows - high_row}, {-low_col, map.cols - high_col}};
-      const int channels = l > depth ? plan.heads : l ? plan.layers[l - 1].outputs : plan.canvas.channels;
+      const int channels = l ? plan.layer(l - 1).outputs : plan.canvas.channels;
       tiles[l] = {box, valid, interior, row, col, map, channels};
     }
   }

@@ -8,7 +8,7 @@
 
 namespace rotsym {
 
-// One per call. Only the thread that made it asks whether to stop, and the others learn that from it.
+// One for each call. Only the thread that made it polls `should_stop`; the others read the flag that it sets.
 class Interrupt {
  public:
   struct Stopped {};
@@ -18,7 +18,7 @@ class Interrupt {
   bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
   bool on_calling_thread() const { return std::this_thread::get_id() == caller_; }
 
-  // Throws Stopped.
+  // Throws Stopped if the call is to stop.
   void check() {
     if (ask()) throw Stopped();
   }
@@ -28,7 +28,7 @@ class Interrupt {
     if (stopped() || !on_calling_thread()) return stopped();
     const Clock::time_point now = Clock::now();
     if (now < due_) return false;
-    // The first look only starts the clock, so that short calls never wait for the GIL.
+    // The first poll only starts the clock, so that short calls never wait for the GIL.
     if (due_ != Clock::time_point() && should_stop_()) stopped_ = true;
     due_ = Clock::now() + kPeriod;
     return stopped();
@@ -44,7 +44,7 @@ class Interrupt {
   std::atomic<bool> stopped_{false};
 };
 
-// Checks so seldom, every few milliseconds, that reading the clock costs nothing.
+// Counts work and checks every few milliseconds' worth, so that inner loops can call it without reading the clock.
 class InterruptCheck {
  public:
   explicit InterruptCheck(Interrupt* interrupt) : interrupt_(interrupt) {}

@@ -1,4 +1,4 @@
-// Rows of a map, as [row][col][channel]. Where fewer are kept than there are, they form a ring.
+// A line buffer: the rows of one tile of a map, as [row][col][channel] of Vecs.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// Calls body(channels), with a compile-time constant where loops over channels would be mostly overhead.
+// Calls body(channels), with a compile-time constant for counts so small that a loop would be mostly overhead.
 template <class Body>
 ROTSYM_INLINE void with_channels(int channels, Body body) {
   switch (channels) {
@@ -26,8 +26,9 @@ ROTSYM_INLINE void with_channels(int channels, Body body) {
   }
 }
 
+// It stores the newest `kept` rows. If that is fewer than all, they form a ring.
 struct RowBuffer {
-  Span rows, cols;  // the rows that exist; all others are zero padding
+  Span rows, cols;  // rows outside `rows` are zero padding, and are not stored
   int channels = 0, kept = 1;
   ptrdiff_t pitch = 0;  // odd, which keeps neighbouring rows in different cache sets
   Vec* data = nullptr;
@@ -46,7 +47,7 @@ struct RowBuffer {
     return data + slot * pitch + static_cast<ptrdiff_t>(x - cols.begin) * channels;
   }
 
-  // The addresses of column x in `count` rows, `step` apart.
+  // Fills an indirection buffer with the addresses of column x in `count` rows, `step` apart.
   void list(int first, int step, int count, int x, const Vec** addresses) const {
     const Vec *row = at(first, x), *const end = data + pitch * kept;
     for (; count > 0; --count) {

@@ -1,4 +1,4 @@
-// Working memory that a thread keeps between calls, because fresh pages cost more than a small call's arithmetic.
+// A thread-local arena that persists between calls, because page faults cost more than a small call's arithmetic.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,8 @@
 
 namespace rotsym {
 
-// While it lives, hands out uninitialised memory. Scratches of one thread nest like stack frames.
+// A bump allocator of uninitialised, cache-line-aligned memory, which its destructor frees. A thread's Scratch objects
+// nest like stack frames.
 class Scratch {
  public:
   Scratch() : pool_(pool()), start_(pool_.used) { ++pool_.users; }
@@ -22,7 +23,7 @@ class Scratch {
     if (pool_.users == 0) pool_.peak = 0;
   }
 
-  // Only the innermost Scratch may take.
+  // Only the thread's innermost Scratch may allocate.
   template <class T>
   T* take(ptrdiff_t count) {
     const size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line), offset = pool_.used / sizeof(Line);
@@ -35,7 +36,7 @@ class Scratch {
 
  private:
 #ifdef ROTSYM_SANITIZE
-  static constexpr size_t kKeptBytes = 0;  // separate allocations show an overrun
+  static constexpr size_t kKeptBytes = 0;  // separate allocations let ASan see an overrun
 #else
   static constexpr size_t kKeptBytes = size_t{64} << 20;
 #endif

@@ -1,10 +1,13 @@
-// The vector types. Everything in ROTSYM_TARGET is compiled once per instruction set, dtype and layout.
+// The SIMD types. Everything in namespace ROTSYM_TARGET is compiled once per instruction set, dtype and layout.
 //
-// In the main layout a Vec holds the same pixel and channel of kLanes independent tiles, usually of kLanes images.
-// So every lane is busy whatever the channel count, every load is aligned, and no convolution needs a shuffle.
+// A `Register` is a hardware vector of kWidth Reals. A `Vec` is one element of a map: one channel of one pixel.
 //
-// Where tiles are too few for that, the same source runs with ROTSYM_ONE_LANE. A Vec is then a scalar, maps are
-// plain channels-last, and a register holds kWidth neighbouring channels.
+// In the many-lanes layout a Vec is a Register, whose kLanes lanes belong to independent tiles, usually of kLanes
+// images. Maps are then batch-blocked, like HWC16n: every lane is busy whatever the channel count, every load is
+// aligned, and no convolution needs a shuffle.
+//
+// Where tiles are too few for that, the same source runs in the one-lane layout (ROTSYM_ONE_LANE). A Vec is then a
+// scalar, maps are plain HWC, and a Register holds kWidth neighbouring channels.
 #pragma once
 
 #include <cstddef>
@@ -19,8 +22,10 @@
 #endif
 
 #define ROTSYM_INLINE inline __attribute__((always_inline))
-#define ROTSYM_INLINED __attribute__((always_inline))  // of a lambda
-#define ROTSYM_UNROLL _Pragma("GCC unroll 32")
+#define ROTSYM_INLINED __attribute__((always_inline))  // the same for a lambda
+#define ROTSYM_PRAGMA(text) _Pragma(#text)
+#define ROTSYM_UNROLL_BY(count) ROTSYM_PRAGMA(GCC unroll count)
+#define ROTSYM_UNROLL ROTSYM_UNROLL_BY(32)
 
 namespace rotsym::ROTSYM_TARGET {
 
@@ -47,7 +52,7 @@ using Ints = RegisterInts;
 #endif
 
 constexpr int kBytes = sizeof(Vec), kLanes = kBytes / sizeof(Real), kWidth = kRegisterBytes / sizeof(Real);
-constexpr int kPerRegister = kWidth / kLanes;  // Vecs
+constexpr int kPerRegister = kWidth / kLanes;  // the channels that a Register holds
 constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 
 constexpr int registers_of(int channels) { return (channels + kPerRegister - 1) / kPerRegister; }
@@ -67,14 +72,14 @@ ROTSYM_INLINE RegisterInts first_lanes(int count) {
   return lane < count;
 }
 
-// The ways to store a register.
+// Stores a full register at an unaligned address.
 struct StoreFull {
   ROTSYM_INLINE void operator()(void* address, Register x) const {
     typedef Real Unaligned __attribute__((vector_size(kRegisterBytes), aligned(sizeof(Real))));
     *static_cast<Unaligned*>(address) = x;
   }
 };
-// It may rewrite, unchanged, what follows the first lanes, so buffers need that much slack.
+// Stores the first `count` lanes. Without AVX-512 this is load, blend and store, so buffers need a register of slack.
 struct StoreMasked {
 #ifdef __AVX512F__
   __mmask16 words;
@@ -87,7 +92,8 @@ struct StoreMasked {
 #endif
 };
 
-// Calls body(pixel, channel, store) for each register of some pixels. With one lane the last may be partly filled.
+// Calls body(pixel, channel, store) for each register of `pixels` x `channels`. In the one-lane layout a pixel's last
+// register may be a remainder, for which `store` is masked.
 template <class Body>
 ROTSYM_INLINE void for_each_register(ptrdiff_t pixels, ptrdiff_t channels, Body body) {
   const ptrdiff_t full = channels / kPerRegister * kPerRegister;
@@ -98,7 +104,7 @@ ROTSYM_INLINE void for_each_register(ptrdiff_t pixels, ptrdiff_t channels, Body 
   for (ptrdiff_t pixel = 0; pixel < pixels; ++pixel) body(pixel, full, store);
 }
 
-// Keeps compilers from loading a vector again for each use.
+// Pins a value in a register, where the compiler would fold its load into each instruction that uses it.
 ROTSYM_INLINE Register in_register(Register x) {
 #ifdef __AVX2__
   asm("" : "+v"(x));
@@ -106,11 +112,11 @@ ROTSYM_INLINE Register in_register(Register x) {
   return x;
 }
 
-// `b` where either is NaN.
+// max, which returns `b` if either is NaN, as maxps does.
 template <class T>
 ROTSYM_INLINE T larger(T a, T b) {
 #if defined(__AVX2__) && !defined(__clang__)
-  // Exactly the instruction's rule, but GCC spends a comparison and a blend on it.
+  // GCC compiles the portable form to a compare and a blend.
   if constexpr (sizeof(T) == kRegisterBytes) {
     T result;
     if constexpr (sizeof(Real) == 4)
@@ -123,7 +129,7 @@ ROTSYM_INLINE T larger(T a, T b) {
   return a > b ? a : b;
 }
 
-// Likewise.
+// min, which returns `b` if either is NaN.
 template <class T>
 ROTSYM_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
@@ -133,12 +139,7 @@ ROTSYM_INLINE Register magnitude(Register x) {
   return reinterpret_cast<Register>(reinterpret_cast<RegisterInts>(x) & ~reinterpret_cast<RegisterInts>(-Register{}));
 }
 
-template <class T>
-ROTSYM_INLINE T relu(T x) {
-  return larger(T{}, x);
-}
-
-// Indexing a vector by a variable makes compilers load and store all of it.
+// One lane, as a scalar access. Subscripting a vector by a variable makes compilers load and store all of it.
 ROTSYM_INLINE Real& lane_of(Vec* vector, int lane) { return reinterpret_cast<Real*>(vector)[lane]; }
 ROTSYM_INLINE Real lane_of(const Vec* vector, int lane) { return reinterpret_cast<const Real*>(vector)[lane]; }
 typedef std::conditional_t<sizeof(Ints) / kLanes == 8, int64_t, int32_t> __attribute__((may_alias)) Int;
@@ -158,7 +159,7 @@ ROTSYM_INLINE bool any(RegisterInts mask) {
 #endif
 }
 
-// Every other lane of `a` and then of `b`, from lane `First` on.
+// Deinterleaves: every other lane of `a` and then of `b`, starting at lane `First`.
 template <int First, int... I>
 ROTSYM_INLINE Register alternate(Register a, Register b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
@@ -188,7 +189,7 @@ ROTSYM_INLINE void transpose(T (&square)[Side]) {
   }
 }
 
-// Sums the lanes of each register. The sums end up in order in the lanes of the first ones.
+// Reduces `Count` registers together. The sum of register i ends up in lane i % kWidth of register i / kWidth.
 template <int Count, int Lanes = kWidth>
 ROTSYM_INLINE void horizontal_sums(Register* registers) {
   if constexpr (Lanes > 1) {

@@ -1,4 +1,4 @@
-// Tasks shared out among the caller's threads.
+// Dynamic scheduling of tasks on torch's thread pool.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ namespace rotsym {
 // Hands out task numbers in rising order, each to one thread.
 class TaskQueue {
  public:
-  // The tasks add up to about so many `instructions`.
+  // `instructions` estimates all tasks together, and sets how often the caller's thread checks for an interrupt.
   TaskQueue(int64_t tasks, double instructions, Interrupt* interrupt)
       : tasks_(tasks),
         per_task_(static_cast<int64_t>(std::min(instructions / std::max<int64_t>(tasks, 1), 1e18))),
@@ -29,7 +29,8 @@ class TaskQueue {
     return !closed_ && (task = next_++) < tasks_;
   }
 
-  // Runs `step` once every earlier task has run its own, so that sums do not depend on the threads.
+  // An ordered critical section: runs `step` after those of all earlier tasks. A reduction done here is the same on any
+  // number of threads.
   template <class Step>
   void in_order(int64_t task, Step step) {
     while (turn_.load(std::memory_order_acquire) != task) {
@@ -54,7 +55,7 @@ class TaskQueue {
  private:
   const int64_t tasks_, per_task_;
   Interrupt* const interrupt_;
-  InterruptCheck check_;  // the calling thread's
+  InterruptCheck check_;  // used by the calling thread only
   std::atomic<int64_t> next_{0}, turn_{0};
   std::atomic<bool> closed_{false}, failed_{false};
   std::exception_ptr error_;
@@ -66,10 +67,10 @@ struct Threads {
 
   ParallelFor parallel_for;
   int count;
-  Interrupt* interrupt = nullptr;  // of a call that may be stopped
-  double job = 0;                  // its instructions, as last given to worth()
+  Interrupt* interrupt = nullptr;  // null if the call cannot be interrupted
+  double job = 0;                  // the estimate last given to worth()
 
-  // Just this thread, where waking the others would take longer than the job's `instructions`.
+  // The threads to use for a job of about so many instructions: only this one, if waking the others would take longer.
   Threads worth(double instructions) const {
     return instructions < 1.5e5 ? Threads{parallel_for, 1} : Threads{parallel_for, count, interrupt, instructions};
   }
@@ -104,15 +105,17 @@ struct Threads {
   }
 
  private:
-  // At torch's barrier the calling thread could not look for an interrupt, so it waits for the others here.
+  // The calling thread cannot check for an interrupt at torch's barrier, so it waits for the others here.
   void watch(const std::atomic<int>& busy) const {
     constexpr int kSpins = 20000;
     constexpr std::chrono::microseconds kNap(100);
     for (int spins = 0; busy > 0 && !interrupt->ask();) {
-      if (spins < kSpins)
-        ++spins, std::this_thread::yield();
-      else
+      if (spins < kSpins) {
+        ++spins;
+        std::this_thread::yield();
+      } else {
         std::this_thread::sleep_for(kNap);
+      }
     }
   }
 };

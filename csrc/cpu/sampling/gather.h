@@ -1,4 +1,5 @@
-// Reads a bundle's canvas from the images.
+// Samples the rotated views of a bundle into rows of its first tile. It reads one of three sources: kLanes images
+// interleaved into Vecs, a channels-last copy, or the caller's planar images.
 #pragma once
 
 #include "cpu/runtime/bundle.h"
@@ -7,15 +8,15 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// Of a fixed-point coordinate, by shifts that every instruction set has for vectors.
-ROTSYM_INLINE int whole_part(uint64_t fixed) { return static_cast<int32_t>(fixed >> 32) >> (kFractionBits - 32); }
-
-// One source coordinate in every lane, as a function of the tile's pixel. Lanes beyond their canvas may wrap around.
+// Each lane's `Affine` in tile coordinates, as a structure of arrays. It is unsigned because it may wrap around in a
+// lane that is outside its canvas.
 struct LaneAffine {
   uint64_t origin[kLanes], per_row[kLanes], per_col[kLanes];
 
   void set(int lane, const Affine& map, int row, int col) {
-    origin[lane] = map.fixed(row, col), per_row[lane] = map.per_row, per_col[lane] = map.per_col;
+    origin[lane] = map.fixed(row, col);
+    per_row[lane] = map.per_row;
+    per_col[lane] = map.per_col;
   }
 };
 
@@ -23,41 +24,47 @@ class Gather {
  public:
   Gather(const Plan& plan, const Images& images) : plan_(plan), images_(images) {}
 
-  // Whether kLanes images are small enough to stay in cache.
+  // Whether kLanes interleaved images would stay in cache.
   static bool can_interleave(const Canvas& canvas) {
     return kLanes > 1 && canvas.plane() >= kLanes && canvas.plane() * canvas.channels * kBytes <= kInterleavedBytes;
   }
 
-  // Gives it room to interleave them.
+  // Allocates the interleaved copy, without which select() never makes one.
   void reserve(Scratch& scratch) {
     const int channels = plan_.canvas.channels;
     interleaved_ = scratch.take<Vec>(image_size() + channels) + channels;
     std::fill_n(interleaved_ - channels, channels, splat(static_cast<Real>(plan_.canvas.fill)));
   }
 
-  // Comes before a bundle's rows. Where it is one view of consecutive images, interleaving them once makes each pixel a
-  // single load.
+  // Call before a bundle's rows. If the bundle is one view of consecutive images, they are interleaved once for all
+  // their views, which makes each sample a single vector load.
   void select(const Bundle& bundle) {
     for (int i = 0; i < kLanes; ++i) {
       const View& view = plan_.views[bundle.lanes[i].view];
       const int row = lane_of(&bundle.tiles[0].row, i), col = lane_of(&bundle.tiles[0].col, i);
-      lane_of(&idle_, i) = i >= bundle.used;
+      lane_of(&idle_, i) = i >= bundle.used ? -1 : 0;
       channels_last_[i] = images_.channels_last(bundle.lanes[i].image);
-      rows_.set(i, view.row, row, col), cols_.set(i, view.col, row, col);
+      rows_.set(i, view.row, row, col);
+      cols_.set(i, view.col, row, col);
     }
     if (std::count(channels_last_, channels_last_ + kLanes, nullptr)) channels_last_[0] = nullptr;
     const Lane& first = bundle.lanes[0];
     reads_interleaved_ = interleaved_ && bundle.aligned;
     for (int i = 1; i < kLanes; ++i)
       reads_interleaved_ &= bundle.lanes[i].view == first.view && bundle.lanes[i].image == first.image + i;
-    if (reads_interleaved_ && first.image != interleaved_from_) interleave(interleaved_from_ = first.image);
+    if (reads_interleaved_ && first.image != interleaved_from_) {
+      interleave(first.image);
+      interleaved_from_ = first.image;
+    }
   }
 
   // Writes the pixels `cols` of row y, as [col][channel].
   void row(const Bundle& bundle, int y, Span cols, Vec* out) const {
     with_channels(plan_.canvas.channels, [&](auto channels) {
-      reads_interleaved_ ? read_interleaved(bundle, y, cols, channels, out)
-                         : read_by_lane(bundle, y, cols, channels, out);
+      if (reads_interleaved_)
+        read_interleaved(bundle, y, cols, channels, out);
+      else
+        read_by_lane(bundle, y, cols, channels, out);
     });
   }
 
@@ -77,7 +84,7 @@ class Gather {
       const Vec* pixel = pixels + canvas.source(view, y, x) * channels;
       for (int c = 0; c < channels; ++c) *out++ = pixel[c];
     }
-    // The layers push large images out of the cache. The next row comes back while they work on this one.
+    // The layers evict large images from the cache, so prefetch the next row while they work on this one.
     if (image_size() * kBytes <= kCachedBytes) return;
     for (int x = cols.begin; x < cols.end; ++x) {
       const Vec* pixel = pixels + canvas.source(view, y + 1, x) * channels;
@@ -87,8 +94,7 @@ class Gather {
 
   template <class Count>
   void read_by_lane(const Bundle& bundle, int y, Span cols, Count channels, Vec* out) const {
-    const Canvas canvas = plan_.canvas;
-    const int unless_edge = canvas.edge ? 0 : -1;
+    const Sampler sampler(plan_.canvas);
     uint64_t rows[kLanes], columns[kLanes];
     for (int i = 0; i < kLanes; ++i) {
       rows[i] = rows_.origin[i] + rows_.per_row[i] * y + rows_.per_col[i] * cols.begin;
@@ -97,19 +103,20 @@ class Gather {
     const int segment = std::clamp<int>(kSegmentBytes / kBytes / channels, 8, kSegmentPixels);
     for (int left = cols.size(); left > 0; left -= segment, out += segment * channels) {
       const int count = std::min(left, segment);
-      // 1. The sources of every lane at once, without a branch.
+      // 1. Offsets for all lanes. The compiler vectorises the inner loop, provided that it does not unroll it first.
       Ints sources[kSegmentPixels];  // offsets in an image plane, or -1 for the fill
-      for (int x = 0; x < count; ++x) _Pragma("GCC unroll 1") for (int i = 0; i < kLanes; ++i) {
-          const int row = whole_part(rows[i]), col = whole_part(columns[i]);
-          const int near_row = std::min(std::max(row, 0), canvas.image_rows - 1),
-                    near_col = std::min(std::max(col, 0), canvas.image_cols - 1);
-          const int away = ((row ^ near_row) | (col ^ near_col)) & unless_edge;
-          lane_of(sources + x, i) = away | lane_of(&idle_, i) ? -1 : near_row * canvas.image_cols + near_col;
-          rows[i] += rows_.per_col[i], columns[i] += cols_.per_col[i];
+      for (int x = 0; x < count; ++x) {
+        ROTSYM_UNROLL_BY(1) for (int i = 0; i < kLanes; ++i) {
+          lane_of(sources + x, i) = sampler.source(rows[i], columns[i]) | lane_of(&idle_, i);
+          rows[i] += rows_.per_col[i];
+          columns[i] += cols_.per_col[i];
         }
-      // 2. Their values.
-      channels_last_[0] ? read_channels_last(sources, count, channels, out)
-                        : read_planar(bundle, sources, count, channels, out);
+      }
+      // 2. The loads.
+      if (channels_last_[0])
+        read_channels_last(sources, count, channels, out);
+      else
+        read_planar(bundle, sources, count, channels, out);
     }
   }
 
@@ -122,7 +129,7 @@ class Gather {
             [&](ptrdiff_t lane) { return channels_last_[lane] + lane_of(sources + x, lane) * channels; },
             pitched(reinterpret_cast<Real*>(out), kLanes));
     } else {
-      // Whole registers overwrite what follows a pixel, which is put right in turn.
+      // Full stores spill into the next pixel, which is written next. What follows the last pixel is restored.
       const Real* const pixels = channels_last_[0];
       const Register after = load(out + count * channels);
       for (int x = 0; x < count; ++x, out += channels)
@@ -142,11 +149,16 @@ class Gather {
       for (int c = 0; c < channels; ++c) *out++ = sources[x] < 0 ? fill : image[c * plane + sources[x]];
 #else
     Ints outside[kSegmentPixels];
-    for (int x = 0; x < count; ++x) outside[x] = sources[x] < 0, sources[x] &= ~outside[x];
+    for (int x = 0; x < count; ++x) {
+      outside[x] = sources[x] < 0;
+      sources[x] &= ~outside[x];
+    }
     for (int lane = 0; lane < bundle.used; ++lane) {
       const Real* image = images_.planar(bundle.lanes[lane].image);
-      _Pragma("GCC unroll 4") for (int x = 0; x < count; ++x) for (int c = 0; c < channels; ++c)
+      ROTSYM_UNROLL_BY(4) for (int x = 0; x < count; ++x) {
+        for (int c = 0; c < channels; ++c)
           lane_of(out + x * channels + c, lane) = image[c * plane + lane_of(sources + x, lane)];
+      }
     }
     for (int x = 0; x < count; ++x)
       for (int c = 0; c < channels; ++c) out[x * channels + c] = outside[x] ? fill : out[x * channels + c];
@@ -167,7 +179,7 @@ class Gather {
   int64_t interleaved_from_ = -1;
   bool reads_interleaved_ = false;
   LaneAffine rows_, cols_;
-  Ints idle_;
+  Ints idle_;  // -1 in idle lanes, which read the fill value
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

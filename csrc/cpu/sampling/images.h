@@ -1,4 +1,4 @@
-// The images of a call. Where that repays itself, some are copied channels last, which makes a pixel one load.
+// The images of a call, with a channels-last copy where that pays: it makes a pixel one load instead of one a channel.
 #pragma once
 
 #include "cpu/planner/cost.h"
@@ -9,7 +9,7 @@ namespace rotsym::ROTSYM_TARGET {
 
 class Images {
  public:
-  // The call will read so many `pixels`, a lane at a time, of the images from `first` on.
+  // `pixels` estimates how many samples the call will read, lane by lane, from the images `first` and later.
   Images(const Plan& plan, const Arguments& arguments, int64_t first, double pixels, const Threads& threads,
          Scratch& scratch)
       : planar_(static_cast<const Real*>(arguments.inputs.images)),
@@ -31,7 +31,7 @@ class Images {
   }
 
   const Real* planar(int64_t image) const { return planar_ + image * channels_ * plane_; }
-  // As [pixel][channel], where pixel -1 is the fill; or null.
+  // [pixel][channel], where pixel -1 is the fill value. Null if this image has no copy.
   const Real* channels_last(int64_t image) const { return image < first_ ? nullptr : copy_of(image); }
 
  private:
@@ -44,7 +44,7 @@ class Images {
     Real* const out = copy_of(image);
     if (begin == 0) std::fill_n(out - channels_, channels_, fill);
     if (end == plane_) std::fill_n(out + plane_ * channels_, kWidth, fill);
-    // A short store overwrites what follows it, so the last pixels, whose neighbours are another task's, go singly.
+    // The transpose's stores overrun a pixel, so the last pixels, which border another task's, are copied one by one.
     const int64_t tail = std::max(begin, end - kWidth);
     if (tail - begin >= kWidth)
       transpose(channels_, tail - begin, pitched(planar(image) + begin, plane_),
@@ -55,7 +55,7 @@ class Images {
 
   const Real* const planar_;
   const int64_t channels_, plane_, pitch_;
-  int64_t first_;  // of the images that are copied
+  int64_t first_;  // the first image that has a copy
   Real* copies_ = nullptr;
 };
 

@@ -1,14 +1,15 @@
-// The views on their own, and their adjoint.
+// The kernels of `rotsym_ext.rotate`, which stores whole views, and its adjoint.
 #pragma once
 
 #include <algorithm>
 
 #include "cpu/kernels.h"
-#include "cpu/sampling/gather.h"
+#include "cpu/runtime/simd.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
-// Works out the sources of a tile of the canvas once, for many image planes. Tiles keep a slanted walk in cache.
+// Computes the source offsets of a tile of the canvas once, and applies them to many image planes. Tiling keeps a
+// slanted walk through the image in cache.
 class SourceTable {
  public:
   static constexpr int kPlanes = 16;
@@ -19,14 +20,14 @@ class SourceTable {
         rows_(std::min(kPixels / tile_cols_, kMostRows)),
         bands_(ceil_div(job.canvas.rows, rows_)) {}
 
-  // A piece is a band of rows in one view.
+  // The bands of rows, over all views.
   int64_t bands() const { return static_cast<int64_t>(job_.views.size()) * bands_; }
   int64_t band_size() const { return int64_t{rows_} * job_.canvas.cols; }
   int64_t planes() const { return job_.batch * job_.canvas.channels; }
   double cost() const { return 2.0 * (planes() + 2) * job_.views.size() * job_.canvas.rows * job_.canvas.cols; }
 
   // Calls visit(offset in the images, offset in the views, width, columns that read the image, their sources) for each
-  // row of each tile of the piece, in each of the planes [first, last).
+  // row of each tile of a band, in each of the planes [first, last).
   template <class Visit>
   void for_each_row(int64_t band, int64_t first, int64_t last, Visit visit) const {
     const Canvas canvas = job_.canvas;
@@ -54,15 +55,14 @@ class SourceTable {
 
  private:
   static constexpr int kPixels = 8192, kMostRows = 128, kTileCols = 128, kWidestWhole = 512;
-  static constexpr int kRun = 16;  // of sources that are worked out at once, the excess to be overwritten
+  static constexpr int kRun = 16;  // list_sources() rounds up to this, to avoid a remainder loop
 
   void list_sources(const View& view, int row, Span cols, int* __restrict sources) const {
-    const int image_rows = job_.canvas.image_rows, image_cols = job_.canvas.image_cols;
+    const Sampler sampler(job_.canvas);
     const uint64_t down = view.row.per_col, right = view.col.per_col;
     uint64_t i = view.row.fixed(row, cols.begin), j = view.col.fixed(row, cols.begin);
     for (int x = 0, count = ceil_div(cols.size(), kRun) * kRun; x < count; ++x, i += down, j += right)
-      sources[x] =
-          std::clamp(whole_part(i), 0, image_rows - 1) * image_cols + std::clamp(whole_part(j), 0, image_cols - 1);
+      sources[x] = sampler.nearest(i, j);
   }
 
   const Rotation& job_;
@@ -78,7 +78,7 @@ inline void rotate(const Rotation& job, const Threads& threads) {
       const Real* from = static_cast<const Real*>(job.images) + image;
       Real* to = static_cast<Real*>(job.rotated) + rotated;
       if (cols.size() < width) std::fill_n(to, width, static_cast<Real>(job.canvas.fill));
-      _Pragma("GCC unroll 8") for (int x = cols.begin; x < cols.end; ++x) to[x] = from[sources[x]];
+      ROTSYM_UNROLL_BY(8) for (int x = cols.begin; x < cols.end; ++x) to[x] = from[sources[x]];
     };
     table.for_each_row(task % table.bands(), first, first + SourceTable::kPlanes, copy);
   });

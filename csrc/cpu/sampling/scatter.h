@@ -9,7 +9,7 @@ namespace rotsym::ROTSYM_TARGET {
 
 class Scatter {
  public:
-  // Does what needs no turn at the images: it parts the lanes, so that each image is then written in one go.
+  // Transposes the lanes apart. That needs no access to the images, so it runs outside the ordered section.
   Scatter(const Plan& plan, const Bundle& bundle, const RowBuffer& grad, Scratch& scratch)
       : plan_(plan), bundle_(bundle), box_(bundle.tiles[0].valid), pitch_(grad.pitch) {
     const Real* first = reinterpret_cast<const Real*>(grad.at(box_.rows.begin, box_.cols.begin));
