@@ -1,4 +1,4 @@
-"""Draw docs/images/speed.png from the tables of docs/performance.md and docs/gpu.md."""
+"""Draw docs/images/speed.png from the tables of docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -8,12 +8,12 @@ import numpy as np
 from workloads import WORKLOADS
 
 DOCS = Path(__file__).parents[2] / "docs"
-PANELS = {"performance.md": "CPU: two AMD Zen 5 cores", "gpu.md": "GPU: NVIDIA H100"}
+PANELS = {"The op on a CPU": "CPU: two AMD Zen 5 cores", "The op on a GPU": "GPU: NVIDIA H100"}
 
 
-def ratios(page: str) -> np.ndarray:
+def ratios(section: str) -> np.ndarray:
     """(workloads, 2): the fifth cell of each workload's first row in a table that `make bench` printed."""
-    text = (DOCS / page).read_text(encoding="utf-8")
+    text = (DOCS / "performance.md").read_text(encoding="utf-8").partition(f"\n## {section}\n")[2]
     row = r"^\| {} \| [\d.e+]+ / [^|]+\|[^|]+\|[^|]+\| ([\d.]+) / ([\d.]+) \|"
     return np.array([re.findall(row.format(name), text, re.MULTILINE)[0] for name in WORKLOADS], dtype=float)
 
@@ -21,9 +21,9 @@ def ratios(page: str) -> np.ndarray:
 def main() -> None:
     figure, axes = plt.subplots(1, len(PANELS), figsize=(9, 2.9), sharex=True, sharey=True, layout="constrained")
     places = np.arange(len(WORKLOADS))
-    for axis, (page, title) in zip(axes, PANELS.items(), strict=True):
+    for axis, (section, title) in zip(axes, PANELS.items(), strict=True):
         for shift, values, label in zip(
-            (-0.2, 0.2), ratios(page).T, ("inference", "forward plus backward"), strict=True
+            (-0.2, 0.2), ratios(section).T, ("inference", "forward plus backward"), strict=True
         ):
             axis.bar_label(axis.barh(places + shift, values, 0.4, label=label), fmt="{:.1f}×", padding=2, fontsize=8)
         axis.axvline(1, color="black", linewidth=0.6)

@@ -146,7 +146,7 @@ BACK_ENDS = [
 ]
 
 
-WINDOWINGS = list(_native.BackwardTiles.__members__)
+BACKWARD_TILES = list(_native.BackwardTiles.__members__)
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import pytest
 import torch
 from op_cases import (
     BACK_ENDS,
+    BACKWARD_TILES,
     CPU_BACK_ENDS,
-    WINDOWINGS,
     Case,
     assert_matches_reference,
     random_case,
@@ -59,7 +59,7 @@ def test_random_configurations(back_end, dtype, examples):
         assert_matches_reference(case, case.inputs(dtype, back_end))
 
 
-@pytest.mark.parametrize("backward_tiles", WINDOWINGS)
+@pytest.mark.parametrize("backward_tiles", BACKWARD_TILES)
 @pytest.mark.parametrize("cpu", CPU_BACK_ENDS)
 def test_every_method_on_random_configurations(cpu, backward_tiles, examples):
     for seed in examples(12):

@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 import torch
-from op_cases import CPU_BACK_ENDS, WINDOWINGS, Case, at, multiplications, running_on, threads
+from op_cases import BACKWARD_TILES, CPU_BACK_ENDS, Case, at, multiplications, running_on, threads
 from rounding_cases import scores_and_rounding, straining_case
 
 
@@ -46,7 +46,7 @@ def assert_as_exact_as_direct(case, inputs):
 def test_straining_inputs(back_end, dtype, examples):
     for number in examples(30 if dtype is torch.float32 else 10):
         seed = zlib.crc32(f"{back_end} {dtype} {number}".encode())
-        with running_on(back_end, WINDOWINGS[seed % len(WINDOWINGS)], winograd=number % 6 > 0):
+        with running_on(back_end, BACKWARD_TILES[seed % len(BACKWARD_TILES)], winograd=number % 6 > 0):
             assert_as_exact_as_direct(*straining_case(seed, dtype))
 
 

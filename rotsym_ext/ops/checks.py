@@ -8,12 +8,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from .._native import MAX_KERNEL
 from ..arguments import whole_number
 from .geometry import MAX_SIDE, canvas_size
 from .options import MAX_ANGLES, MAX_STRIDE, Options, Views
 
 MAX_LAYERS = 4096
-MAX_KERNEL = 255
 MAX_CHANNELS = 65536
 MAX_THIN_SIDE = 4096  # of an image of any aspect ratio, where its whole canvas is computed
 MAX_ASPECT = 128  # of a longer one
