@@ -1,5 +1,6 @@
 """Ctrl-C stops a long call of the CPU kernels."""
 
+import gc
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,12 +19,14 @@ ENDLESS = Case((1, 1, 1500, 1500), (64, 64), (15, 15), 1, {"angles": 4096})  # d
 def ctrl_c(handler=signal.default_int_handler):
     """Sends this process a SIGINT, soon after the block begins."""
     before, timer = signal.signal(signal.SIGINT, handler), threading.Timer(0.1, signal.raise_signal, [signal.SIGINT])
+    gc.disable()  # a KeyboardInterrupt within a finaliser would be dropped
     timer.start()
     try:
         yield
     finally:
         timer.cancel(), timer.join()
         signal.signal(signal.SIGINT, before)
+        gc.enable()
 
 
 def endless_forward():

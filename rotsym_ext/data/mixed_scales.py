@@ -10,8 +10,8 @@ from .value_range import Encoding, Extremes, ValueRange
 # A set is on two scales if its peaks fall into two clusters with this gap, which their backgrounds show too, and with
 # medians this far apart.
 _GAP, _APART = 3.0, 8.0
-# The dim cluster may be dark frames, if its contrast is this much fainter still and its peaks are not this far down.
-_FLATTER, _DARKEST = 5.0, 100.0
+# Unless they are this far apart, a cluster may be a few odd images, or dark frames, whose contrast is fainter still.
+_CERTAIN, _FEW, _FLATTER = 100.0, 2, 5.0
 
 
 def unify_scales(images: np.ndarray, rows: dict[Encoding, np.ndarray], names: Sequence[str]) -> ValueRange:
@@ -46,8 +46,9 @@ def check_one_scale(images: np.ndarray, extremes: Extremes, encoding: Encoding, 
         parts = rows[:cut], rows[cut:]
         dim, bright = (np.median([_magnitudes(images, extremes, row) for row in _sample(part)], 0) for part in parts)
         peak, contrast, background = bright / dim
-        if peak >= _APART and background >= _GAP and (contrast < _FLATTER * peak or peak > _DARKEST):
-            odd, usual = sorted(parts, key=len)
+        odd, usual = sorted(parts, key=len)
+        explained = peak < _CERTAIN and (len(odd) <= _FEW or contrast >= _FLATTER * peak)
+        if peak >= _APART and background >= _GAP and not explained:
             raise _mixture(extremes, names, odd, encoding, usual, encoding)
 
 
