@@ -68,7 +68,9 @@ class FittedClassifier:
 
     def assess(self, images: np.ndarray, unfamiliar: np.ndarray) -> Assessment:
         """Probabilities and marks for images that are on the model's scale, of which some are known `unfamiliar`."""
-        return self._assess((self._as_input(images[rows]), unfamiliar[rows]) for rows in chunks(images))
+        return self._assess(
+            (self._as_input(images[rows]), unfamiliar[rows]) for rows in chunks(len(images), self.input_shape())
+        )
 
     def export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The fitted state, but for `classes_`, as tensors and values that JSON can hold."""
@@ -102,7 +104,7 @@ class FittedClassifier:
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Chunks of inputs on the model's scale, each with a mask of those whose scale is unknown."""
         strays = 0
-        for rows in chunks(images):
+        for rows in chunks(len(images), self.input_shape()):
             inputs = self._as_input(images[rows])
             if self.value_range_ is None:
                 yield inputs, np.zeros(len(inputs), bool)
@@ -146,6 +148,7 @@ def check_stored_shape(shape: Sequence[int]) -> None:
         )
 
 
-def chunks(images: np.ndarray) -> list[slice]:
-    size = int(np.clip(_CHUNK_VALUES // images[0].size, 1, _CHUNK))
-    return [slice(start, start + size) for start in range(0, len(images), size)]
+def chunks(count: int, shape: Sequence[int]) -> list[slice]:
+    """Of `count` images that become inputs of this shape."""
+    size = int(np.clip(_CHUNK_VALUES // np.prod(shape), 1, _CHUNK))
+    return [slice(start, start + size) for start in range(0, count, size)]
