@@ -47,7 +47,7 @@ FILES = {
 }
 # A new interpreter runs the code in its first argument, and then prints its own peak memory.
 WATCHED = "import atexit, sys; atexit.register(lambda: print(open('/proc/self/status').read())); exec(sys.argv.pop(1))"
-COMMAND = "sys.argv[0] = 'rotsym'; from rotsym_main import main; main()"
+COMMAND = "from rotsym_main import main; main()"
 
 
 class Call(NamedTuple):
