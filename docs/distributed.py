@@ -8,14 +8,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rotsym_ext as rs
 
-dist.init_process_group("gloo")
 torch.manual_seed(0)
 images, labels = torch.rand(64, 1, 32, 32), torch.randint(3, (64,))
-share = slice(dist.get_rank(), None, dist.get_world_size())
-
 model = torch.nn.Sequential(rs.nn.RotateConvMax(1, [8, 8], [3, 3], heads=6), torch.nn.Linear(6, 3))
+# The optimiser comes first: it imports parts of torch that would keep an existing process group alive to the end.
+optimiser = torch.optim.SGD(model.parameters(), lr=0.05)
+
+dist.init_process_group("gloo")
+share = slice(dist.get_rank(), None, dist.get_world_size())
 replica = DistributedDataParallel(model)
-optimiser = torch.optim.SGD(replica.parameters(), lr=0.05)
 for _ in range(5):
     optimiser.zero_grad()
     torch.nn.functional.cross_entropy(replica(images[share]), labels[share]).backward()
