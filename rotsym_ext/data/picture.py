@@ -10,6 +10,7 @@ MAX_PIXELS = 80_000_000
 MAX_LENGTH = 1_000_000  # of one side. Decoders pay for each row, however short
 MAX_VALUES = 4 * MAX_PIXELS
 MAX_CHANNELS = 64
+LUMA = np.array([0.299, 0.587, 0.114])  # the weights of red, green and blue, as JPEG has them
 _LEAST_SIDE = 8
 ORIENTATION_TAG = 274
 # Both black and white drawings on a transparent ground stay visible on mid grey.

@@ -14,12 +14,12 @@ from threadpoolctl import threadpool_limits
 from ..files import StrPath
 from .images import MAX_CHANNELS, Picture, read_image
 from .mixed_scales import unify_scales
+from .picture import LUMA
 from .resize import fit_square
 from .value_range import Encoding, Extremes, ValueRange
 
 MIN_SIDE = 8
 MAX_SIDE = 512
-_LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 _MAX_READERS = 8
 _THREADED_BYTES = 2**15  # on smaller files, threads spend more on passing the GIL than they gain
 _READ_AHEAD = 8  # files for each reader
@@ -140,7 +140,7 @@ def _with_channels(image: Fitted, channels: int, others: str) -> np.ndarray:
     if (found, channels) == (1, 3):
         return image.pixels.repeat(3, axis=0)
     if (found, channels) == (3, 1):
-        return np.tensordot(_LUMA, image.pixels, 1)[None]
+        return np.tensordot(LUMA.astype(np.float32), image.pixels, 1)[None]
     raise ValueError(f"{image.name}: has {found} channel(s), but {others} have {channels}")
 
 

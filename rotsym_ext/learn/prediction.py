@@ -61,10 +61,10 @@ class FittedClassifier:
 
     def is_unfamiliar(self, X: ArrayLike) -> np.ndarray:
         """Whether each image is unlike the training images: blank, noise, another subject, or on another scale."""
-        unfamiliar = self._assess(self._on_scale(*self._fitted_images(X), refuse=False)).unfamiliar
+        images, encoding = self._fitted_images(X)
         if self.familiarity_ is None:
             raise ValueError("this model's file, of format 1, holds no record of its training images; train it again")
-        return unfamiliar
+        return self._assess(self._on_scale(images, encoding, refuse=False)).unfamiliar
 
     def assess(self, images: np.ndarray, unfamiliar: np.ndarray) -> Assessment:
         """Probabilities and marks for images that are on the model's scale, of which some are known `unfamiliar`."""

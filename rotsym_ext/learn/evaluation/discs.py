@@ -8,6 +8,7 @@ import numpy as np
 from scipy import fft, sparse
 from sklearn.utils import gen_batches
 
+from ...data.picture import LUMA
 from ...data.resize import fit_square
 
 _MAX_SIDE, _MAX_PATCH = 48, 28  # pixels of a thumbnail, and of the patch that one disc is resampled to
@@ -22,7 +23,6 @@ _TURNS = 8 * _ANGLES  # at which a pair is correlated
 _SAMPLING, _SAMPLING_REACH = 0.5, 4  # σ of the filter that samples the rings, and where it is cut, in σ
 _RIDGE = 1e-3  # keeps the least-squares fit of a pair solvable where a disc is round or blank
 _BATCH, _BATCH_VALUES = 64, 2**18  # keep a batch in the cache
-_LUMA = np.array([0.299, 0.587, 0.114])  # JPEG keeps this best
 
 _RING_STEP, _ANGLE_STEP = _RIM / _RINGS, 2 * np.pi / _ANGLES
 _RADII = (np.arange(_RINGS, dtype=np.float32)[:, None] + 0.5) * _RING_STEP
@@ -101,7 +101,7 @@ class Discs:
 def _thumbnails(images: np.ndarray, side: int) -> np.ndarray:
     """Grey squares within ±1. The offset and the scale go before the conversion to float32."""
     _, channels, height, width = images.shape
-    grey = np.einsum("c,nchw->nhw", _LUMA if channels == 3 else np.ones(channels), images)
+    grey = np.einsum("c,nchw->nhw", LUMA if channels == 3 else np.ones(channels), images)
     grey -= grey[:, height // 2, width // 2, None, None].copy()
     grey /= np.maximum(np.maximum(grey.max(axis=(1, 2)), -grey.min(axis=(1, 2))), 1e-300)[:, None, None]
     return fit_square(grey, side)
