@@ -4,7 +4,6 @@
 
 #include <array>
 #include <cstring>
-#include <optional>
 
 #include "core/plan.h"
 #include "cpu/kernels.h"
@@ -90,12 +89,20 @@ void bind_plan(py::module_& module) {
       .def(py::init(
           [](int64_t row, int64_t row_per_row, int64_t row_per_col, int64_t col, int64_t col_per_row,
              int64_t col_per_col) { return View{{row, row_per_row, row_per_col}, {col, col_per_row, col_per_col}}; }));
+  py::enum_<Boundary>(module, "Boundary")
+      .value("constant", Boundary::kConstant)
+      .value("edge", Boundary::kEdge)
+      .value("reflect", Boundary::kReflect);
   py::class_<Canvas>(module, "Canvas")
-      .def(py::init([](int channels, int height, int width, int rows, int cols, std::optional<double> fill) {
-        return Canvas{channels, height, width, rows, cols, !fill, fill.value_or(0)};
+      .def(py::init([](int channels, int height, int width, int rows, int cols, Boundary boundary,
+                       const std::vector<double>& fills, bool) {
+        return Canvas{channels, height, width, rows, cols, boundary != Boundary::kConstant, fills.at(0)};
       }));
-  py::class_<Layer>(module, "Layer").def(py::init<int, int, int, int>());
-  py::class_<Plan>(module, "Plan").def(py::init<Canvas, std::vector<View>, std::vector<Layer>, int, int, int, bool>());
+  py::enum_<Pool>(module, "Pool").value("none", Pool::kNone).value("max", Pool::kMax).value("avg", Pool::kAverage);
+  py::class_<Layer>(module, "Layer").def(py::init<int, int, int, int, double, Pool>());
+  py::enum_<Output>(module, "Output").value("maximum", Output::kMaximum).value("maps", Output::kMaps);
+  py::class_<Plan>(module, "Plan")
+      .def(py::init<Canvas, std::vector<View>, std::vector<Layer>, int, int, int, bool, Output>());
 }
 
 void bind_cpu(py::module_& module) {

@@ -12,11 +12,36 @@ class View:
         self, row: int, row_per_row: int, row_per_col: int, col: int, col_per_row: int, col_per_col: int, /
     ) -> None: ...
 
+class Boundary:
+    constant: Boundary
+    edge: Boundary
+    reflect: Boundary
+
 class Canvas:
-    def __init__(self, channels: int, height: int, width: int, rows: int, cols: int, fill: float | None, /) -> None: ...
+    def __init__(
+        self,
+        channels: int,
+        height: int,
+        width: int,
+        rows: int,
+        cols: int,
+        boundary: Boundary,
+        fills: list[float],
+        bilinear: bool,
+        /,
+    ) -> None: ...
+
+class Pool:
+    none: Pool
+    max: Pool
+    avg: Pool
 
 class Layer:
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, /) -> None: ...
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, slope: float, pool: Pool, /) -> None: ...
+
+class Output:
+    maximum: Output
+    maps: Output
 
 class Plan:
     def __init__(
@@ -28,6 +53,7 @@ class Plan:
         heads: int,
         bound: int,
         per_view: bool,
+        output: Output,
         /,
     ) -> None: ...
 

@@ -8,10 +8,14 @@ namespace rotsym {
 // The largest kernel size. The CPU kernels keep a pointer for each kernel row on the stack.
 constexpr int kMaxKernel = 255;
 
+enum class Pool { kNone, kMax, kAverage };  // of size and stride 2
+
 // One convolution of one group, with "same" zero padding. A layer option is a field here, which each back end's
 // epilogue applies.
 struct Layer {
   int inputs, outputs, kernel, stride;
+  double slope = 0;  // of the leaky ReLU: 0 is a ReLU, and 1 no activation
+  Pool pool = Pool::kNone;
 
   // The zero padding above and to the left.
   ROTSYM_SHARED int before() const { return (kernel - 1) / 2; }

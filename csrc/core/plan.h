@@ -10,6 +10,9 @@
 
 namespace rotsym {
 
+// What a call returns: each head's maximum with its indices, or every score.
+enum class Output { kMaximum, kMaps };
+
 // Everything about a call but the batch size and the data.
 struct Plan {
   Canvas canvas;
@@ -17,10 +20,11 @@ struct Plan {
   std::vector<Layer> layers;  // of one group
   int groups, heads, bound;   // heads of one group
   bool per_view;
+  Output output;
   std::vector<Size> maps;  // maps[0] is the canvas, and maps[l + 1] the output of layer l
 
   Plan(Canvas canvas, std::vector<View> views, std::vector<Layer> layers, int groups, int heads, int bound,
-       bool per_view)
+       bool per_view, Output output = Output::kMaximum)
       : canvas(canvas),
         views(std::move(views)),
         layers(std::move(layers)),
@@ -28,6 +32,7 @@ struct Plan {
         heads(heads),
         bound(bound),
         per_view(per_view),
+        output(output),
         maps{{canvas.rows, canvas.cols}} {
     for (const Layer& layer : this->layers)
       maps.push_back({layer.output_size(maps.back().rows), layer.output_size(maps.back().cols)});

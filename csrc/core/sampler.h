@@ -45,12 +45,18 @@ struct View {
   Affine row, col;
 };
 
+// What lies outside an image.
+enum class Boundary { kConstant, kEdge, kReflect };
+
 // The images and the canvas that they are rotated onto.
 struct Canvas {
   int channels, image_rows, image_cols;
   int rows, cols;
   bool edge;  // outside the image, read the nearest pixel instead of `fill`
   double fill;
+
+  ROTSYM_SHARED bool constant_fill() const { return !edge; }
+  ROTSYM_SHARED double fill_of(int) const { return fill; }
 
   ROTSYM_SHARED int64_t plane() const { return int64_t{image_rows} * image_cols; }
 

@@ -1,6 +1,6 @@
 """Seeded calls of the fused op, and their comparison with the reference in float64."""
 
-import math
+import os
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ import rotsym_ext as rs
 from rotsym_ext import _native
 from rotsym_ext.ops import reference
 from rotsym_ext.ops.backends import cpu
-from rotsym_ext.ops.checks import split_inputs
+from rotsym_ext.ops.checks import last_map_size, split_inputs
 from rotsym_ext.ops.geometry import canvas_size
 from rotsym_ext.ops.options import parse_options, parse_views
 from rotsym_ext.ops.plan import checked_plan
@@ -52,9 +52,15 @@ class Case:
     def plain(self, *inputs):
         return reference.rotate_conv_max(*split_inputs(inputs), **self.options)
 
+    @property
+    def map_options(self):
+        return {key: value for key, value in self.options.items() if key not in ("bound", "per_view")}
+
+    def fused_maps(self, *inputs):
+        return rs.score_maps(*split_inputs(inputs), **self.map_options)
+
     def score_maps(self, inputs):
-        options = {key: value for key, value in self.options.items() if key not in ("bound", "per_view")}
-        return rs.score_maps(*split_inputs(inputs), **options)
+        return reference.score_maps(*split_inputs(inputs), **self.map_options)
 
     def scores_at(self, inputs, indices):
         return at(self.score_maps(inputs), indices)
@@ -85,15 +91,28 @@ def random_case(seed, budget=2e7):
             "expand": rng.random() < 0.7,
             "fill": rng.choice([0.0, 0.0, 1.0, -2.0, "edge"]),
         }
+        layers = {"strides": strides}
+        draw = os.environ.get("ROTSYM_DRAW", "slopes,pools,bilinear,fills")  # SCAFFOLD
+        if rng.random() < 0.35 and "bilinear" in draw:
+            views["interpolation"] = "bilinear"
+        if rng.random() < 0.3 and "fills" in draw:
+            views["fill"] = rng.choice(["reflect", [float(rng.randint(-2, 2)) for _ in range(shape[1])]])
+        if rng.random() < 0.35 and "slopes" in draw:
+            layers["slopes"] = tuple(rng.choice([0, 0.125, 0.5, 1]) for _ in range(depth))
+        if rng.random() < 0.4 and "pools" in draw:
+            layers["pools"] = tuple(rng.choice([None, "max", "max", "avg"]) for _ in range(depth))
         parsed = parse_views(**views)
         rows, cols = canvas_size(height, width, parsed)
-        most = (min(rows, cols) - 1) // (2 * math.prod(strides))
+        most = (min(last_map_size(height, width, parse_options(depth, **views, **layers))) - 1) // 2
         groups = rng.choice([1, 1, 1, 2, 3])
         weights = sum(i * o * k * k for i, o, k in zip((shape[1], *channels), channels, kernels, strict=False))
-        if shape[0] * len(parsed.angles) * (1 + parsed.flip) * rows * cols * groups * (weights + 50) > budget:
+        if (
+            most < 0
+            or shape[0] * len(parsed.angles) * (1 + parsed.flip) * rows * cols * groups * (weights + 50) > budget
+        ):
             continue
         bound = rng.choice([0, min(most, rng.randint(1, 4)), rng.randint(0, most)])
-        options = {**views, "bound": bound, "strides": strides, "groups": groups, "per_view": rng.random() < 0.4}
+        options = {**views, **layers, "bound": bound, "groups": groups, "per_view": rng.random() < 0.4}
         return Case(shape, channels, kernels, rng.choice([1, 1, 2, 5, 20]), options, seed)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..arguments import whole_number
-from ..ops.options import check_finite, parse_views
+from ..ops.options import POOLS, Fill, check_finite, parse_pools, parse_slopes, parse_views
 from .initialisation import normal, start_convolutions
 from .sequential import read_stack
 
@@ -17,23 +17,34 @@ _KEYWORDS = {
 }
 
 
+def _is_list(values: Any) -> bool:
+    return isinstance(values, Iterable) and not isinstance(values, str)
+
+
+def _for_each_layer(values: Any, depth: int) -> Any:
+    return values if _is_list(values) else [values] * depth
+
+
 def _per_layer(name: str, values: Any, depth: int) -> tuple[int, ...]:
-    counts = tuple(
-        whole_number(name, value, 1) for value in (values if isinstance(values, Iterable) else [values] * depth)
-    )
+    counts = tuple(whole_number(name, value, 1) for value in _for_each_layer(values, depth))
     if len(counts) != depth:
         raise ValueError(f"{name} must have one entry for each of the {depth} layers, got {len(counts)}")
     return counts
 
 
 class RotateConvMax(nn.Module):
-    """Turn images through many angles, run ReLU convolutions on each view, and take each head's maximum score.
+    """Turn images through many angles, run convolutions on each view, and take each head's maximum score.
 
     Maps (N, in_channels, H, W) to (N, groups * heads), or to (N, views, groups * heads) with `per_view`.
-    `channels`, `kernel_sizes` and `strides` have an entry per layer, or are one number for all layers; `channels`
-    and `heads` count per group. `bias` adds a trained offset to each result, and `generator` draws the starting
-    weights. The other options are those of `rotate_conv_max`.
+    `channels`, `kernel_sizes`, `strides`, `slopes` and `pools` have an entry per layer, or one value for all layers;
+    `channels` and `heads` count per group. `bias` adds a trained offset to each result, and `generator` draws the
+    starting weights. The other options are those of `rotate_conv_max`.
     """
+
+    # A layer that was pickled without these reads them here.
+    interpolation = "nearest"
+    slopes: tuple[float, ...] | None = None
+    pools: tuple[str | None, ...] | None = None
 
     def __init__(
         self,
@@ -45,9 +56,12 @@ class RotateConvMax(nn.Module):
         angles: int | Sequence[float] = 8,
         flip: bool = False,
         expand: bool = True,
-        fill: float | str = 0.0,
+        fill: Fill = 0.0,
+        interpolation: str = "nearest",
         bound: int = 0,
         strides: int | Sequence[int] | None = None,
+        slopes: float | Sequence[float] | None = None,
+        pools: str | Sequence[str | None] | None = None,
         groups: int = 1,
         per_view: bool = False,
         bias: bool = False,
@@ -56,19 +70,25 @@ class RotateConvMax(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        depth = next((len(given) for given in (channels, kernel_sizes, strides) if hasattr(given, "__len__")), 1)  # type: ignore[arg-type]
+        lists: list[Any] = [given for given in (channels, kernel_sizes, strides, slopes, pools) if _is_list(given)]
+        depth = next((len(given) for given in lists if hasattr(given, "__len__")), 1)
         whole_number("the number of layers", depth, 1)
         self.in_channels = whole_number("in_channels", in_channels, 1)
         self.channels = _per_layer("channels", channels, depth)
         self.kernel_sizes = _per_layer("kernel_sizes", kernel_sizes, depth)
         self.strides = _per_layer("strides", 1 if strides is None else strides, depth)
+        if slopes is not None:
+            self.slopes = parse_slopes(_for_each_layer(slopes, depth), depth)
+        if pools is not None:
+            self.pools = tuple(POOLS[pool] for pool in parse_pools(_for_each_layer(pools, depth), depth))
         self.heads = whole_number("heads", heads, 1)
         self.groups = whole_number("groups", groups, 1)
         self.bound = whole_number("bound", bound, least=0)
-        views = parse_views(angles, flip, expand, fill)
+        views = parse_views(angles, flip, expand, fill, interpolation)
         check_finite(views.angles)
         self.angles = views.angles if isinstance(angles, Iterable) else len(views.angles)
-        self.flip, self.expand, self.fill, self.per_view = flip, expand, fill, per_view
+        self.flip, self.expand, self.interpolation, self.per_view = flip, expand, interpolation, per_view
+        self.fill = fill if isinstance(fill, str) else views.channel_fills or views.fill
 
         def parameter(units: int, *shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(self.groups * units, *shape, device=device, dtype=dtype))

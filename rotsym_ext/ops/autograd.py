@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from .backends import fallback
-from .library import FUSED, FUSED_BACKWARD, LIBRARY, ROTATE, ROTATE_BACKWARD
+from .library import FUSED, FUSED_BACKWARD, LIBRARY, MAPS, MAPS_BACKWARD, ROTATE, ROTATE_BACKWARD
 from .options import Options, Views, as_arguments, as_options, as_views
 from .torch_internals import below_autograd, in_forward_mode, in_func_transform
 
 
-class _Function(torch.autograd.Function):
+class Function(torch.autograd.Function):
     generate_vmap_rule = True
 
     def __init_subclass__(cls) -> None:
@@ -27,17 +27,17 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError(
-            "rotsym_ext's registered ops have no forward-mode derivative. Call rotate or rotate_conv_max themselves "
+            "rotsym_ext's registered ops have no forward-mode derivative. Call the public functions themselves "
             "within the dual level or torch.func.jvp, not an exported program or a graph recorded earlier."
         )
 
 
 def _linear_part(views: Views) -> Views:
     """The fill value is a constant, so it has no part in a derivative."""
-    return views if views.fill is None else views._replace(fill=0.0)
+    return views if views.fill is None else views._replace(fill=0.0, channel_fills=())
 
 
-class Rotate(_Function):
+class Rotate(Function):
     @staticmethod
     def forward(views: Views, images: Tensor) -> Tensor:
         with below_autograd():
@@ -53,7 +53,7 @@ class Rotate(_Function):
         return None, RotateBackward.apply(ctx.linear, grad, *ctx.size)
 
 
-class RotateBackward(_Function):
+class RotateBackward(Function):
     @staticmethod
     def forward(views: Views, grad: Tensor, height: int, width: int) -> Tensor:
         with below_autograd():
@@ -68,7 +68,7 @@ class RotateBackward(_Function):
         return None, Rotate.apply(ctx.linear, grad), None, None
 
 
-class Fused(_Function):
+class Fused(Function):
     @staticmethod
     def forward(options: Options, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         with below_autograd():
@@ -85,17 +85,40 @@ class Fused(_Function):
     def backward(ctx: Any, grad: Tensor | None, _: None) -> Any:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        indices, *inputs = ctx.saved_tensors
-        needed = ctx.needs_input_grad[1:]
-        run = FusedBackward.apply if torch.is_grad_enabled() or in_forward_mode() else FusedBackward.forward
-        grads = iter(run(ctx.options, needed, indices, grad, *inputs))
-        return None, *[next(grads) if need else None for need in needed]
+        return _input_gradients(ctx, grad, *ctx.saved_tensors)
 
 
-class FusedBackward(_Function):
+class Maps(Function):
     @staticmethod
-    def forward(options: Options, needed: Sequence[bool], indices: Tensor, grad: Tensor, *inputs: Tensor) -> Any:
+    def forward(options: Options, *inputs: Tensor) -> Tensor:
         with below_autograd():
+            return MAPS(inputs, *as_arguments(options))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.options = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _input_gradients(ctx, grad, None, *ctx.saved_tensors)
+
+
+def _input_gradients(ctx: Any, grad: Tensor, indices: Tensor | None, *inputs: Tensor) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad[1:]
+    run = FusedBackward.apply if torch.is_grad_enabled() or in_forward_mode() else FusedBackward.forward
+    grads = iter(run(ctx.options, needed, indices, grad, *inputs))
+    return None, *[next(grads) if need else None for need in needed]
+
+
+class FusedBackward(Function):
+    """From the gradient of the maxima at `indices` or, without them, from that of all scores."""
+
+    @staticmethod
+    def forward(options: Options, needed: Sequence[bool], indices: Tensor | None, grad: Tensor, *inputs: Tensor) -> Any:
+        with below_autograd():
+            if indices is None:
+                return tuple(MAPS_BACKWARD(grad, inputs, needed, *as_arguments(options)))
             return tuple(FUSED_BACKWARD(grad, indices, inputs, needed, *as_arguments(options)))
 
     @staticmethod
@@ -110,25 +133,31 @@ class FusedBackward(_Function):
         def gradients(grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
             return fallback.gradients(grad, indices, inputs, ctx.needed, ctx.options)
 
-        with torch.autocast(indices.device.type, enabled=False):
+        with torch.autocast(primals[0].device.type, enabled=False):
             return None, None, None, *torch.func.vjp(gradients, *primals)[1](outer)
 
 
-def _recorded(*inputs: Tensor) -> bool:
+def recorded(*inputs: Tensor) -> bool:
     """Whether something may be differentiated."""
     wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     return wanted or in_forward_mode() or in_func_transform()
 
 
 def rotate(views: Views, images: Tensor) -> Tensor:
-    return (Rotate.apply if _recorded(images) else Rotate.forward)(views, images)
+    return (Rotate.apply if recorded(images) else Rotate.forward)(views, images)
 
 
 def fused(options: Options, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return (Fused.apply if _recorded(*inputs) else Fused.forward)(options, *inputs)
+    return (Fused.apply if recorded(*inputs) else Fused.forward)(options, *inputs)
 
 
-def _fused_backward(grad: Tensor, indices: Tensor, inputs: list[Tensor], needed: list[bool], *fields: Any) -> Any:
+def maps(options: Options, inputs: Sequence[Tensor]) -> Tensor:
+    return (Maps.apply if recorded(*inputs) else Maps.forward)(options, *inputs)
+
+
+def _fused_backward(
+    grad: Tensor, indices: Tensor | None, inputs: list[Tensor], needed: list[bool], *fields: Any
+) -> Any:
     return list(FusedBackward.apply(as_options(fields), tuple(needed), indices, grad, *inputs))
 
 
@@ -139,3 +168,5 @@ LIBRARY.impl(
 )
 LIBRARY.impl(FUSED, lambda inputs, *fields: fused(as_options(fields), inputs), "Autograd")
 LIBRARY.impl(FUSED_BACKWARD, _fused_backward, "Autograd")
+LIBRARY.impl(MAPS, lambda inputs, *fields: maps(as_options(fields), inputs), "Autograd")
+LIBRARY.impl(MAPS_BACKWARD, lambda grad, *rest: _fused_backward(grad, None, *rest), "Autograd")

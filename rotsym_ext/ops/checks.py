@@ -1,7 +1,6 @@
 """What the ops accept. Nothing reaches native code without passing these."""
 
 import bisect
-import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from .._native import MAX_KERNEL
 from ..arguments import whole_number
 from .geometry import MAX_SIDE, canvas_size
-from .options import MAX_ANGLES, MAX_STRIDE, Options, Views
+from .options import MAX_ANGLES, MAX_STRIDE, POOLS, Options, Views, layer_options, parse_slope
 
 MAX_LAYERS = 4096
 MAX_CHANNELS = 65536
@@ -69,6 +68,8 @@ def check_images(shape: Shape, views: Views) -> None:
     if any(isinstance(side, int) and side > MAX_SIDE for side in shape[2:]):
         raise ValueError(f"images may be at most {MAX_SIDE} pixels on a side, got {shape[2]}×{shape[3]}")
     whole_number("the number of angles", len(views.angles), 1, MAX_ANGLES)
+    if views.channel_fills and len(views.channel_fills) != shape[1]:
+        raise ValueError(f"fill has {len(views.channel_fills)} numbers, but the images have {shape[1]} channels")
 
 
 def check_whole_canvas(height: int, width: int, views: Views) -> None:
@@ -91,10 +92,10 @@ def check_shapes(shapes: Sequence[Shape], options: Options) -> None:
         raise ValueError(f"{len(options.strides)} layers need images, a weight and a bias each, and a readout")
     images, weights, biases, readout = split_inputs(shapes)
     check_images(images, options.views)
+    _check_layer_options(options)
     groups = whole_number("groups", options.groups, 1)
     channels = images[1]
     for r, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        whole_number("a stride", options.strides[r], 1, MAX_STRIDE)
         if len(weight) != 4 or weight[2] != weight[3] or 0 in weight:
             raise ValueError(f"weights[{r}] must have shape (outputs, inputs, M, M), got {tuple(weight)}")
         if weight[1] != channels:
@@ -114,6 +115,18 @@ def check_shapes(shapes: Sequence[Shape], options: Options) -> None:
         raise ValueError(f"readout may have at most {MAX_CHANNELS} heads, got {readout[0] // groups}")
 
 
+def _check_layer_options(options: Options) -> None:
+    """What parsing has checked already, unless the call came through `torch.ops`."""
+    if any(len(entries) not in (0, len(options.strides)) for entries in (options.slopes, options.pools)):
+        raise ValueError(f"slopes and pools need one entry for each of the {len(options.strides)} layers, or none")
+    for stride in options.strides:
+        whole_number("a stride", stride, 1, MAX_STRIDE)
+    for slope in options.slopes:
+        parse_slope(slope)
+    for pool in options.pools:
+        whole_number("a pool's number", pool, 0, len(POOLS) - 1)
+
+
 def _channel_mismatch(layer: int, weight: Shape, channels: int, images: Shape) -> str:
     expects = f"weights[{layer}] of shape {tuple(weight)} expects {weight[1]} input channels"
     if layer:
@@ -122,11 +135,27 @@ def _channel_mismatch(layer: int, weight: Shape, channels: int, images: Shape) -
     return f"{expects}, but images of shape {tuple(images)} as (N, C, H, W) have {channels}{hint}"
 
 
-def check_bound(height: int, width: int, options: Options) -> None:
-    """At least one position of the last map lies within the bound."""
-    needed = 2 * whole_number("bound", options.bound, 0) * math.prod(options.strides) + 1
-    if min(canvas_size(height, width, options.views)) >= needed:
+def check_last_map(height: int, width: int, options: Options) -> None:
+    """Pooling leaves the last map a position, and at least one lies within the bound."""
+    needed = 2 * whole_number("bound", options.bound, 0) + 1
+    for layer in reversed(layer_options(options)):
+        needed = ((2 * needed if layer.pool else needed) - 1) * layer.stride + 1
+    rows, cols = canvas_size(height, width, options.views)
+    if rows >= needed and cols >= needed:
         return
     side = bisect.bisect_left(range(MAX_SIDE + 1), needed, lo=1, key=lambda s: canvas_size(s, s, options.views)[0])
     fits = f"the smallest image that fits is {side}×{side}" if side <= MAX_SIDE else "no image is large enough"
-    raise ValueError(f"bound={options.bound} leaves no position in a {height}×{width} image; {fits}")
+    cause = f"bound={options.bound}" if min(last_map_size(height, width, options)) > 0 else "pooling"
+    raise ValueError(f"{cause} leaves no position in a {height}×{width} image; {fits}")
+
+
+def last_map_size(height: int, width: int, options: Options) -> tuple[int, int]:
+    """Rows and columns of the scores. The sizes may be symbolic."""
+    rows, cols = canvas_size(height, width, options.views)
+    for layer in layer_options(options):
+        window = 2 if layer.pool else 1
+        rows, cols = (
+            (rows + layer.stride - 1) // layer.stride // window,
+            (cols + layer.stride - 1) // layer.stride // window,
+        )
+    return rows, cols

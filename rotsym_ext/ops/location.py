@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..arguments import whole_number
 from .geometry import ONE, view_maps
-from .options import Angles, parse_strides, parse_views
+from .options import Angles, parse_pools, parse_strides, parse_views
 
 
 class Location(NamedTuple):
@@ -29,6 +29,7 @@ def locate(
     flip: bool = False,
     expand: bool = True,
     strides: Iterable[int] | None = None,
+    pools: Iterable[str | None] | None = None,
 ) -> Location:
     """The centres of the receptive fields at `indices`, in the pixels of an image of size (height, width).
 
@@ -45,7 +46,11 @@ def locate(
     view, centre = indices[..., 0].cpu(), indices[..., 1:].cpu().double()
     if ((view < 0) | (view >= len(maps))).any():
         raise ValueError(f"indices name view {int(view.max())}, but angles and flip give only {len(maps)} views")
-    for size, stride in reversed(list(zip(kernel_sizes, parse_strides(strides, len(kernel_sizes)), strict=True))):
+    depth = len(kernel_sizes)
+    layers = zip(kernel_sizes, parse_strides(strides, depth), parse_pools(pools, depth) or (0,) * depth, strict=True)
+    for size, stride, pool in reversed(list(layers)):
+        if pool:
+            centre = 2 * centre + 0.5
         centre = centre * stride + (0.0 if size % 2 else 0.5)
     # The maps hold half a pixel more, which turns their floor into rounding.
     source = maps[view, :, 0] + (maps[view, :, 1:] * centre[..., None, :]).sum(-1) - 0.5

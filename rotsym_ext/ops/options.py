@@ -13,29 +13,56 @@ MAX_STRIDE = 1024
 _FLAT_ANGLES = "angles must be a count or a flat sequence of degrees, each of which is applied to every image"
 
 Angles = int | Iterable[float]
-Fill = float | str  # a number, or "edge"
+Fill = float | str | Iterable[float]  # a number, "edge", "reflect", or one number a channel
+INTERPOLATIONS = ("nearest", "bilinear")
+POOLS = (None, "max", "avg")  # `Options.pools` holds positions in this
 
 
 class Views(NamedTuple):
-    """How images are turned. A `fill` of None reads the nearest pixel."""
+    """How images are turned.
+
+    A `fill` of None repeats the image's edge or, with `reflect`, mirrors the image. `channel_fills` override a number.
+    """
 
     angles: tuple[float, ...]
     flip: bool
     expand: bool
     fill: float | None
+    bilinear: bool = False
+    reflect: bool = False
+    channel_fills: tuple[float, ...] = ()
 
 
 class Options(NamedTuple):
-    """The views, and how the network runs on them."""
+    """The views, and how the network runs on them. Empty `slopes` stand for ReLUs, and empty `pools` for none."""
 
     views: Views
     bound: int
     strides: tuple[int, ...]
     groups: int
     per_view: bool
+    slopes: tuple[float, ...] = ()
+    pools: tuple[int, ...] = ()
 
 
-# The registered ops take each field as an argument. A new one needs a default there, for programs exported without it.
+class LayerOptions(NamedTuple):
+    stride: int
+    slope: float
+    pool: str | None
+
+
+def layer_options(options: Options) -> list[LayerOptions]:
+    depth = len(options.strides)
+    slopes, pools = options.slopes or (0.0,) * depth, options.pools or (0,) * depth
+    return [LayerOptions(options.strides[r], slopes[r], POOLS[pools[r]]) for r in range(depth)]
+
+
+# The registered ops take each field as an argument. Exported programs hold those by position, so a new field goes last
+# in `_ARGUMENTS`, and has a default.
+_ARGUMENTS = (
+    *("angles", "flip", "expand", "fill", "bound", "strides", "groups", "per_view"),
+    *("bilinear", "reflect", "channel_fills", "slopes", "pools"),
+)
 _SCHEMA_TYPES = {
     bool: "bool",
     int: "int",
@@ -43,16 +70,23 @@ _SCHEMA_TYPES = {
     tuple[int, ...]: "int[]",
     tuple[float, ...]: "float[]",
 }
+_FIELDS = (*Views._fields, *Options._fields[1:])
+_FIELD_OF_ARGUMENT = tuple(map(_FIELDS.index, _ARGUMENTS))
+_DEFAULTS = {**Views._field_defaults, **Options._field_defaults}
 
 
 def schema(kind: type[Views | Options]) -> str:
     """The fields, as arguments in an op's schema."""
-    fields = kind.__annotations__.items()
-    return ", ".join(schema(Views) if hint is Views else f"{_SCHEMA_TYPES[hint]} {name}" for name, hint in fields)
+    hints = {**Views.__annotations__, **kind.__annotations__}
+    defaults = {name: f"={[] if value == () else value}" for name, value in _DEFAULTS.items()}
+    return ", ".join(
+        f"{_SCHEMA_TYPES[hints[name]]} {name}{defaults.get(name, '')}" for name in _ARGUMENTS if name in hints
+    )
 
 
 def as_arguments(options: Options) -> tuple[Any, ...]:
-    return (*options.views, *options[1:])
+    fields = (*options.views, *options[1:])
+    return tuple([fields[position] for position in _FIELD_OF_ARGUMENT])
 
 
 def as_views(arguments: Sequence[Any]) -> Views:
@@ -60,9 +94,11 @@ def as_views(arguments: Sequence[Any]) -> Views:
 
 
 def as_options(arguments: Sequence[Any]) -> Options:
-    """The inverse of `as_arguments`."""
-    count = len(Views._fields)
-    return Options(as_views(arguments[:count]), *_hashable(arguments[count:]))
+    """The inverse of `as_arguments`. The dispatcher leaves out last arguments that have their defaults."""
+    given = dict(_DEFAULTS)
+    given.update(zip(_ARGUMENTS, _hashable(arguments), strict=False))
+    fields, count = [given[name] for name in _FIELDS], len(Views._fields)
+    return Options(Views(*fields[:count]), *fields[count:])
 
 
 def _hashable(arguments: Sequence[Any]) -> list[Any]:
@@ -92,23 +128,56 @@ def _degrees(angles: Angles) -> tuple[float, ...]:
     return tuple([float(angle) for angle in listed])
 
 
-def parse_views(angles: Angles = 8, flip: bool = False, expand: bool = True, fill: Fill = 0.0) -> Views:
+def parse_views(
+    angles: Angles = 8, flip: bool = False, expand: bool = True, fill: Fill = 0.0, interpolation: str = "nearest"
+) -> Views:
+    if interpolation not in INTERPOLATIONS:
+        raise ValueError(f'interpolation must be "nearest" or "bilinear", got {interpolation!r}')
+    turns, bilinear = (_degrees(angles), bool(flip), bool(expand)), interpolation == "bilinear"
     if isinstance(fill, (float, numbers.Real)):
-        return Views(_degrees(angles), bool(flip), bool(expand), float(fill))
-    if isinstance(fill, str) and fill == "edge":
-        return Views(_degrees(angles), bool(flip), bool(expand), None)
-    raise ValueError(f'fill must be a number or "edge", got {fill!r}')
+        return Views(*turns, float(fill), bilinear)
+    if isinstance(fill, str) and fill in ("edge", "reflect"):
+        return Views(*turns, None, bilinear, fill == "reflect")
+    if hasattr(fill, "tolist"):  # an array, such as the channels' means
+        return parse_views(*turns, fill.tolist(), interpolation)
+    if isinstance(fill, (list, tuple)) and fill and all(isinstance(one, (float, numbers.Real)) for one in fill):
+        return Views(*turns, 0.0, bilinear, False, tuple([float(one) for one in fill]))
+    raise ValueError(f'fill must be a number, one number for each channel, "edge" or "reflect", got {fill!r}')
+
+
+def _per_layer(name: str, entries: Any, depth: int) -> list[Any]:
+    if isinstance(entries, str) or not isinstance(entries, Iterable):
+        raise TypeError(f"{name}s must be a sequence with one {name} per layer, got {entries!r}")
+    listed = list(entries)
+    if len(listed) != depth:
+        raise ValueError(f"expected one {name} for each of the {depth} layers, got {len(listed)}")
+    return listed
 
 
 def parse_strides(strides: Iterable[int] | None, depth: int) -> tuple[int, ...]:
     if strides is None:
         return (1,) * depth
-    if not isinstance(strides, Iterable):
-        raise TypeError(f"strides must be a sequence with one stride per layer, got {strides!r}")
-    parsed = tuple([whole_number("a stride", stride, 1, MAX_STRIDE) for stride in strides])
-    if len(parsed) != depth:
-        raise ValueError(f"expected one stride for each of the {depth} layers, got {len(parsed)}")
-    return parsed
+    return tuple([whole_number("a stride", stride, 1, MAX_STRIDE) for stride in _per_layer("stride", strides, depth)])
+
+
+def parse_slope(slope: float) -> float:
+    if not isinstance(slope, (float, numbers.Real)):
+        raise TypeError(f"a slope must be a number, got {slope!r}")
+    if not 0 <= slope <= 1:
+        raise ValueError(f"a slope must be from 0 (ReLU) to 1 (no activation), got {slope}")
+    return float(slope)
+
+
+def parse_slopes(slopes: Iterable[float] | None, depth: int) -> tuple[float, ...]:
+    return () if slopes is None else tuple([parse_slope(slope) for slope in _per_layer("slope", slopes, depth)])
+
+
+def parse_pools(pools: Iterable[str | None] | None, depth: int) -> tuple[int, ...]:
+    listed = [] if pools is None else _per_layer("pool", pools, depth)
+    for pool in listed:
+        if pool not in POOLS:
+            raise ValueError(f'a pool must be None, "max" or "avg", got {pool!r}')
+    return tuple([POOLS.index(pool) for pool in listed])
 
 
 def parse_options(
@@ -117,6 +186,8 @@ def parse_options(
     strides: Iterable[int] | None = None,
     groups: int = 1,
     per_view: bool = False,
+    slopes: Iterable[float] | None = None,
+    pools: Iterable[str | None] | None = None,
     **views: Any,
 ) -> Options:
     """From the keywords of `rotate_conv_max`, for a network of `depth` layers."""
@@ -126,6 +197,8 @@ def parse_options(
         parse_strides(strides, depth),
         whole_number("groups", groups, 1),
         bool(per_view),
+        parse_slopes(slopes, depth),
+        parse_pools(pools, depth),
     )
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .checks import (
-    check_bound,
     check_images,
+    check_last_map,
     check_shapes,
     check_tensors,
     check_whole_canvas,
@@ -17,7 +17,7 @@ from .checks import (
     split_inputs,
 )
 from .geometry import source_table
-from .options import Angles, Options, Views, parse_options, parse_views
+from .options import Angles, LayerOptions, Options, Views, layer_options, parse_options, parse_views
 
 
 class Maxima(NamedTuple):
@@ -37,23 +37,32 @@ def turn(images: Tensor, views: Views) -> Tensor:
     return pixels.index_select(2, table.flatten()).unflatten(2, table.shape).transpose(1, 2)
 
 
+def run_layer(maps: Tensor, weight: Tensor, bias: Tensor, layer: LayerOptions, groups: int) -> Tensor:
+    """Convolution, activation and pooling."""
+    size = weight.shape[-1]
+    maps = F.conv2d(F.pad(maps, ((size - 1) // 2, size // 2) * 2), weight, bias, layer.stride, groups=groups)
+    if layer.slope < 1:
+        maps = F.leaky_relu(maps, layer.slope) if layer.slope else maps.relu()
+    if layer.pool:
+        maps = F.max_pool2d(maps, 2) if layer.pool == "max" else F.avg_pool2d(maps, 2)
+    return maps
+
+
 def scores(inputs: Sequence[Tensor], options: Options) -> Tensor:
     """(N, V, groups * heads, rows, cols)"""
     check_tensors(inputs)
     check_shapes([tensor.shape for tensor in inputs], options)
     images, weights, biases, readout = split_inputs(inputs)
+    check_last_map(images.shape[2], images.shape[3], options)
     views = turn(images, options.views)
     maps = views.flatten(0, 1)
-    for layer, (weight, bias, stride) in enumerate(zip(weights, biases, options.strides, strict=True)):
-        size = weight.shape[-1]
-        padded = F.pad(maps, ((size - 1) // 2, size // 2) * 2)
-        maps = F.conv2d(padded, weight, bias, stride, groups=options.groups if layer else 1).relu()
+    for r, (weight, bias, layer) in enumerate(zip(weights, biases, layer_options(options), strict=True)):
+        maps = run_layer(maps, weight, bias, layer, options.groups if r else 1)
     return F.conv2d(maps, readout[:, :, None, None], groups=options.groups).unflatten(0, views.shape[:2])
 
 
 def maxima(inputs: Sequence[Tensor], options: Options) -> Maxima:
     maps, bound = scores(inputs, options), options.bound
-    check_bound(inputs[0].shape[2], inputs[0].shape[3], options)
     rows, cols = maps.shape[3] - 2 * bound, maps.shape[4] - 2 * bound
     values, position = maps[..., bound : bound + rows, bound : bound + cols].flatten(3).max(3)
     if options.per_view:
@@ -85,3 +94,10 @@ def rotate_conv_max(
 ) -> Maxima:
     """The twin of `rotsym_ext.rotate_conv_max`, with the same options."""
     return maxima(join_inputs(images, weights, biases, readout), parse_options(len(weights), **options))
+
+
+def score_maps(
+    images: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], readout: Tensor, **options: Any
+) -> Tensor:
+    """The twin of `rotsym_ext.score_maps`, with the same options."""
+    return scores(join_inputs(images, weights, biases, readout), parse_options(len(weights), **options))

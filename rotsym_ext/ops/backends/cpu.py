@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import _native
 from ..options import Options, Views
-from ..plan import native_views, turned_shape, values_shape
+from ..plan import maps_shape, native_views, turned_shape, values_shape
 from ..torch_internals import PARALLEL_FOR
 from .buffers import addresses, dense, empty_gradients, narrowed
 
@@ -27,19 +27,27 @@ def forward(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> t
     return narrowed(values, inputs[0].dtype), indices
 
 
+def score_maps(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> Tensor:
+    data = dense(inputs)
+    maps = data[0].new_empty(maps_shape(inputs, options))
+    runner(maps).forward(plan, len(maps), addresses(data), maps.data_ptr(), 0)
+    return narrowed(maps, inputs[0].dtype)
+
+
 def backward(
     plan: _native.Plan,
     grad: Tensor,
-    indices: Tensor,
+    indices: Tensor | None,
     inputs: Sequence[Tensor],
     needed: Sequence[bool],
     options: Options,
 ) -> list[Tensor]:
-    """Contiguous gradients for the inputs that are `needed`."""
+    """Contiguous gradients for the inputs that are `needed`. Without `indices`, `grad` is that of all scores."""
     grad, *data = dense([grad, *inputs])
-    indices = indices.contiguous()
+    indices = None if indices is None else indices.contiguous()
     grads = empty_gradients(data, needed)
-    runner(grad).backward(plan, grad.shape[0], addresses(data), grad.data_ptr(), indices.data_ptr(), addresses(grads))
+    grad_at, indices_at = addresses([grad, indices])
+    runner(grad).backward(plan, grad.shape[0], addresses(data), grad_at, indices_at, addresses(grads))
     dtype = inputs[0].dtype
     return [narrowed(tensor, dtype) for tensor in grads if tensor is not None]
 

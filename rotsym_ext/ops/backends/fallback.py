@@ -13,27 +13,36 @@ from .buffers import dense, narrowed
 
 
 @contextmanager
-def _as_a_kernel(device: torch.device) -> Iterator[None]:
+def as_a_kernel(device: torch.device) -> Iterator[None]:
     """Nothing is recorded or cast. In inference mode, torch 2.11's `vjp` would give zeros."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 
 def forward(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
-    with _as_a_kernel(inputs[0].device):
+    with as_a_kernel(inputs[0].device):
         values, indices = reference.maxima(dense(inputs), options)
     return narrowed(values, inputs[0].dtype).contiguous(), indices.contiguous()
 
 
+def score_maps(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> Tensor:
+    with as_a_kernel(inputs[0].device):
+        maps = reference.scores(dense(inputs), options)
+    return narrowed(maps, inputs[0].dtype).contiguous()
+
+
 def gradients(
-    grad: Tensor, indices: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool], options: Options
+    grad: Tensor, indices: Tensor | None, inputs: Sequence[Tensor], needed: Sequence[bool], options: Options
 ) -> tuple[Tensor, ...]:
-    """For the inputs that are `needed`, at known winners. torch.func also works below autograd, where ops run."""
+    """For the inputs that are `needed`, at known winners or else at every score.
+
+    torch.func also works below autograd, where ops run.
+    """
 
     def values(*chosen: Tensor) -> Tensor:
         rest = iter(chosen)
         merged = [next(rest) if need else tensor for tensor, need in zip(inputs, needed, strict=True)]
-        return reference.values_at(merged, indices, options)
+        return reference.scores(merged, options) if indices is None else reference.values_at(merged, indices, options)
 
     chosen = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
     return torch.func.vjp(values, *chosen)[1](grad) if chosen else ()
@@ -42,13 +51,13 @@ def gradients(
 def backward(
     plan: _native.Plan,
     grad: Tensor,
-    indices: Tensor,
+    indices: Tensor | None,
     inputs: Sequence[Tensor],
     needed: Sequence[bool],
     options: Options,
 ) -> list[Tensor]:
     grad, *data = dense([grad, *inputs])
-    with _as_a_kernel(grad.device):
+    with as_a_kernel(grad.device):
         grads = gradients(grad, indices, data, needed, options)
     return [narrowed(tensor, inputs[0].dtype).contiguous() for tensor in grads]
 
@@ -59,6 +68,6 @@ def rotate(images: Tensor, views: Views) -> Tensor:
 
 def rotate_backward(grad: Tensor, shape: torch.Size, views: Views) -> Tensor:
     (data,) = dense([grad])
-    with _as_a_kernel(grad.device):
+    with as_a_kernel(grad.device):
         (images,) = torch.func.vjp(lambda images: reference.turn(images, views), data.new_zeros(shape))[1](data)
     return narrowed(images, grad.dtype).contiguous()
