@@ -3,6 +3,7 @@
 Importing the package registers its ops with torch. The other sub-packages load on first use.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from .lazy import submodules
@@ -11,6 +12,9 @@ from .ops import build_info, locate, rotate, rotate_conv_max, score_maps
 if TYPE_CHECKING:
     from . import data, learn, nn, scattering, studies
     from .learn.cnn.estimator import RotationInvariantClassifier
+    from .studies.invariance import measure_invariance
+
+_LAZY = {"RotationInvariantClassifier": ".learn.cnn.estimator", "measure_invariance": ".studies.invariance"}
 
 __all__ = [
     "RotationInvariantClassifier",
@@ -18,6 +22,7 @@ __all__ = [
     "data",
     "learn",
     "locate",
+    "measure_invariance",
     "nn",
     "rotate",
     "rotate_conv_max",
@@ -28,10 +33,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "RotationInvariantClassifier":
-        from .learn.cnn.estimator import RotationInvariantClassifier
-
-        return RotationInvariantClassifier
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name], __name__), name)
     return submodules(__name__)(name)
 
 

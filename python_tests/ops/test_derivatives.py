@@ -7,13 +7,25 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from rotsym_ext.ops import library
+from rotsym_ext.ops import Maxima, library
 
+
+class AllScores(Case):
+    def fused(self, *inputs):
+        return Maxima(self.fused_maps(*inputs), None)
+
+    def plain(self, *inputs):
+        return Maxima(self.score_maps(inputs), None)
+
+
+LEAKY = {"slopes": (0.1, 1), "interpolation": "bilinear"}
 CASES = [
     Case((2, 2, 4, 5), (2, 2), (3, 2), 2, {"angles": 3, "bound": 1}),
     Case((2, 1, 5, 5), (2, 2), (3, 3), 1, {"angles": 2, "groups": 2, "strides": (2, 1), "per_view": True}),
+    Case((2, 2, 5, 6), (2, 2), (3, 3), 1, {"angles": 3, "fill": "reflect", "pools": ("max", None), **LEAKY}),
+    AllScores((2, 2, 4, 4), (2, 2), (3, 2), 2, {"angles": 3, "fill": [1.0, 2.0], "pools": (None, "avg"), **LEAKY}),
 ]
-cases = pytest.mark.parametrize("case", CASES, ids=["global", "per view"])
+cases = pytest.mark.parametrize("case", CASES, ids=["global", "per view", "pooled", "dense"])
 
 
 def both(case):
@@ -114,11 +126,15 @@ def test_opcheck(device):
     options = (*views, 1, [1, 1], 1, False)
     values, indices = library.FUSED(inputs, *options)
     turned = library.ROTATE(inputs[0], *views).detach().requires_grad_()
+    detached, needed = [x.detach() for x in inputs], [True, False] * 3
+    wider = (*views, 0, [1, 1], 1, False, True, False, [0.5, 1.0], [0.1, 0.0], [0, 1])
     calls = {
+        library.MAPS: (inputs, *wider),
+        library.MAPS_BACKWARD: (library.MAPS(detached, *wider), detached, needed, *wider),
         library.ROTATE: (inputs[0], *views),
         library.ROTATE_BACKWARD: (turned, 4, 5, *views),
         library.FUSED: (inputs, *options),
-        library.FUSED_BACKWARD: (values.detach(), indices, [x.detach() for x in inputs], [True, False] * 3, *options),
+        library.FUSED_BACKWARD: (values.detach(), indices, detached, needed, *options),
     }
     for op, arguments in calls.items():
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

@@ -44,7 +44,23 @@ BAD = [
     ({"angles": [0, float("nan")]}, "angles must be finite, got nan"),
     ({"angles": [float("inf")], "expand": False}, "angles must be finite, got inf"),
     ({"images": torch.zeros(1, 3, 8, 32768), "fill": "edge"}, "8×32768 image turns on a canvas of 32770×32770"),
-    ({"fill": "mirror"}, "a number or \"edge\", got 'mirror'"),
+    ({"fill": "mirror"}, '"edge" or "reflect", got \'mirror\''),
+    ({"fill": [0.0, 1.0]}, "fill has 2 numbers, but the images have 3 channels"),
+    ({"fill": torch.zeros(3, 1, 1)}, "one number for each channel"),
+    ({"fill": []}, "one number for each channel"),
+    ({"interpolation": "bicubic"}, '"nearest" or "bilinear", got .bicubic'),
+    ({"slopes": 0.1}, "one slope per layer, got 0.1"),
+    ({"slopes": [0.1]}, "one slope for each of the 2 layers, got 1"),
+    ({"slopes": [0, -0.1]}, "slope must be from 0 .* to 1 .*, got -0.1"),
+    ({"slopes": [0, float("nan")]}, "slope must be from 0 .* to 1 .*, got nan"),
+    ({"slopes": [0, None]}, "slope must be a number, got None"),
+    ({"pools": "max"}, "one pool per layer, got 'max'"),
+    ({"pools": ["max", "mean"]}, '"max" or "avg", got .mean'),
+    (
+        {"images": IMAGES[..., :3, :3], "pools": ["max", "avg"], "expand": False},
+        "pooling leaves no position in a 3×3 image; the smallest image that fits is 4×4",
+    ),
+    ({"bound": 1, "pools": ["max", None], "strides": (2, 1), "expand": False}, "bound=1 .* 11×11"),
     ({"bound": -1}, "bound must be at least 0"),
     ({"bound": 1.5}, "bound must be a whole number"),
     ({"bound": 6}, "bound=6 leaves no position in a 8×8 image; the smallest image that fits is 9×9"),
@@ -63,6 +79,27 @@ BAD = [
 def test_bad_arguments(function, change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         function(**{**GOOD, **change})
+
+
+@pytest.mark.parametrize(("change", "message"), [(c, m) for c, m in BAD if "bound" not in c])
+def test_bad_arguments_to_score_maps(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        rs.score_maps(**{**GOOD, **change})
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [({"slopes": [0.5]}, "one entry for each"), ({"slopes": [0.0, 2.0]}, "got 2.0"), ({"pools": [0, 3]}, "at most 2")],
+)
+@pytest.mark.parametrize("op", [library.FUSED, library.MAPS])
+def test_the_registered_ops_check_their_layer_options(op, layers, message):
+    with pytest.raises(ValueError, match=message):
+        op([IMAGES, *WEIGHTS, *BIASES, READOUT], *OPTIONS, **layers)
+
+
+def test_the_dense_backward_op_checks_its_gradient():
+    with pytest.raises(ValueError, match=r"expected a gradient like \(\(2, 2, 2, 12, 12\)"):
+        library.MAPS_BACKWARD(torch.zeros(2, 2, 2, 12, 11), [IMAGES, *WEIGHTS, *BIASES, READOUT], [True] * 6, *OPTIONS)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,23 @@ def test_a_pattern_is_found_with_its_angle(device, quarters):
     assert [field.item() for field in found] == [10.5, 4.5, 90 * quarters, False]
 
 
+@given(
+    layers=st.lists(st.tuples(st.integers(1, 4), st.integers(1, 2), st.booleans()), min_size=1, max_size=2),
+    angle=st.floats(-360, 360),
+)
+def test_a_location_is_the_centre_of_the_receptive_field(layers, angle):
+    """Means of the pixels' own coordinates give that centre."""
+    sizes, strides, pooled = zip(*layers, strict=True)
+    coordinates = torch.stack(torch.meshgrid(*[torch.arange(81.0).double()] * 2, indexing="xy"))[None]
+    weights = [torch.eye(2).double()[..., None, None].expand(2, 2, size, size) / size**2 for size in sizes]
+    options = {"angles": [angle], "strides": strides, "pools": ["avg" if pool else None for pool in pooled]}
+    network = weights, [torch.zeros(2).double()] * len(sizes), torch.eye(2).double()
+    maps = rs.score_maps(coordinates, *network, interpolation="bilinear", **options)[0, 0]
+    row, column = maps.shape[1] // 2, maps.shape[2] // 2 - 1
+    found = rs.locate(torch.tensor([0, row, column]), (81, 81), sizes, **options)
+    assert_close(torch.stack([found.x, found.y]), maps[:, row, column].float())
+
+
 def test_indices_index_the_score_maps(device, examples):
     for seed in examples(5):
         case = random_case(seed)

@@ -20,11 +20,21 @@ from rotsym_ext.ops import library
 ROOT = Path(__file__).parents[2]
 
 
-def make_model(device="cpu", **options):
+POOLED = {"interpolation": "bilinear", "fill": "reflect", "slopes": (0.1, 1), "pools": ("max", None), "bound": 0}
+DENSE = {"interpolation": "bilinear", "fill": (0.5, 0.0, 1.0), "pools": (None, "avg"), "dense": True}
+
+
+class MeanScore(rs.nn.RotateConvMax):
+    def forward(self, images):
+        return self.score_maps(images).mean((1, 3, 4))
+
+
+def make_model(device="cpu", dense=False, **options):
     """Trainable layers before and after."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        layer = rs.nn.RotateConvMax(3, [6, 5], [3, 4], heads=4, **{"bound": 1, "strides": (1, 2), **options})
+        kind = MeanScore if dense else rs.nn.RotateConvMax
+        layer = kind(3, [6, 5], [3, 4], heads=4, **{"bound": 1, "strides": (1, 2), **options})
         return nn.Sequential(nn.Conv2d(2, 3, 1), layer, nn.Linear(4, 2)).to(device)
 
 
@@ -45,7 +55,13 @@ def fresh_compiler():
 
 
 @pytest.mark.parametrize(
-    ("backend", "options"), [("inductor", {}), ("aot_eager", {"angles": [0, 33.0], "fill": "edge", "per_view": True})]
+    ("backend", "options"),
+    [
+        ("inductor", {}),
+        ("aot_eager", {"angles": [0, 33.0], "fill": "edge", "per_view": True}),
+        ("aot_eager", POOLED),
+        ("aot_eager", DENSE),
+    ],
 )
 def test_one_compilation_serves_every_batch_and_image_size(device, backend, options):
     model = make_model(device, **options)[1:]
@@ -87,12 +103,12 @@ def test_function_transforms_inside_compiled_code(device, transform):
     assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(images), run(images))
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_program_takes_new_sizes_and_trains(device, strict):
-    model = make_model(device)
+@pytest.mark.parametrize(("strict", "options"), [(False, {}), (True, {}), (True, POOLED), (False, DENSE)])
+def test_an_exported_program_takes_new_sizes_and_trains(device, strict, options):
+    model = make_model(device, **options)
     sizes = {0: torch.export.Dim("batch", max=1000), 2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
     program = torch.export.export(model, (make_images(device=device),), dynamic_shapes=(sizes,), strict=strict)
-    assert any(node.target is library.FUSED for node in program.graph.nodes)
+    assert any(node.target is (library.MAPS if options is DENSE else library.FUSED) for node in program.graph.nodes)
     torch.export.save(program, stored := io.BytesIO())
     loaded, images = torch.export.load(stored).module(), make_images(5, 20, 9, device)
     loaded(images).square().sum().backward()
@@ -104,7 +120,7 @@ def test_an_exported_program_takes_new_sizes_and_trains(device, strict):
     )
 
 
-@pytest.mark.parametrize("options", [{"flip": True, "fill": 0.5}, {"fill": "edge", "per_view": True}])
+@pytest.mark.parametrize("options", [{"flip": True, "fill": 0.5}, {"fill": "edge", "per_view": True}, POOLED, DENSE])
 def test_onnx(options):
     onnxruntime = pytest.importorskip("onnxruntime")
     model = make_model(**options).eval()
@@ -115,9 +131,9 @@ def test_onnx(options):
     assert_close(torch.from_numpy(outputs), model(images))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_keeps_the_op_in_float32(device, dtype):
-    model, images = make_model(device)[:2], make_images(device=device)
+@pytest.mark.parametrize(("dtype", "options"), [(torch.bfloat16, {}), (torch.float16, {}), (torch.bfloat16, DENSE)])
+def test_autocast_keeps_the_op_in_float32(device, dtype, options):
+    model, images = make_model(device, **options)[:2], make_images(device=device)
 
     def under_autocast(images):
         with torch.autocast(device.type, dtype):
@@ -208,6 +224,14 @@ def test_copies_follow_dtype_and_device(device):
     fresh.load_state_dict(model.state_dict())
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), fresh):
         assert_close(twin.to(device, torch.float64)(images.to(device, torch.float64)).cpu().float(), expected)
+
+
+def test_a_layer_pickled_without_the_later_options_runs():
+    model, images = make_model(), make_images()
+    stored = copy.deepcopy(model)
+    for name in ("interpolation", "slopes", "pools"):
+        vars(stored[1]).pop(name, None)
+    assert_close(pickle.loads(pickle.dumps(stored))(images), model(images))
 
 
 def test_python_threads_at_once(device):

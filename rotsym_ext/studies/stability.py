@@ -4,45 +4,31 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..arguments import whole_number
-from ..data.warp import turn
 from ..learn.arrays import as_images
 from ..progress import track
 from ..scattering import Stability, deform, jacobian_norm, random_field
 from ..scattering.deformations import MAX_JACOBIAN
+from .movement import Movement, in_batches, turned, whole_turn
 
-MAX_ANGLES = 3600
 FIELDS = 3
 SMALLEST_SIZE = 1 / 16
-_BATCH_VALUES = 2**21
 
 Move = Callable[[Tensor], Tensor]
-
-
-class Movement(NamedTuple):
-    """At one angle or size, over all images: the mean and the largest change, and the share of labels that changed.
-
-    An image's change is the share of its probability that moved to other classes.
-    """
-
-    amount: float
-    mean: float
-    largest: float
-    relabelled: float
 
 
 @dataclass(frozen=True)
 class StabilityReport:
     """Movements by angle in degrees and by ‖tau‖∞ in pixels.
 
-    For a scattering model, `bounds` has the mean feature distance and its mean bounds at each of those sizes.
+    An image's change is the share of its probability that moved to other classes. For a scattering model,
+    `bounds` has the mean feature distance and its mean bounds at each of those sizes.
     """
 
     images: int
@@ -57,10 +43,9 @@ def stability_report(classifier: Any, X: ArrayLike, *, angles: int = 72, seed: i
     The images are turned in `angles` equal steps to 360°, and deformed by random smooth fields whose size doubles for
     as long as their Jacobians stay within 1/2.
     """
-    angles = whole_number("angles", angles, 1, MAX_ANGLES)
     images = torch.from_numpy(as_images(X)[0].astype(np.float32, order="C"))
     layout = np.shape(X)[1:]
-    batches = images.split(max(1, _BATCH_VALUES // images[0].numel()))
+    batches = in_batches(images)
 
     def probabilities(move: Move) -> np.ndarray:
         return np.concatenate([classifier.predict_proba(move(batch).numpy().reshape(-1, *layout)) for batch in batches])
@@ -69,12 +54,9 @@ def stability_report(classifier: Any, X: ArrayLike, *, angles: int = 72, seed: i
 
     def movement(amount: float, moves: list[Move]) -> Movement:
         after = np.stack([probabilities(move) for move in moves])
-        change = np.abs(after - before).sum(-1) / 2
-        relabelled = after.argmax(-1) != before.argmax(-1)
-        return Movement(amount, float(change.mean()), float(change.max()), float(relabelled.mean()))
+        return Movement.of(amount, np.abs(after - before).sum(-1) / 2, after.argmax(-1) != before.argmax(-1))
 
-    degrees = np.linspace(0, 360, angles + 1).tolist()
-    rotations = [movement(angle, [partial(_turned, degrees=angle)]) for angle in track(degrees, "Turning")]
+    rotations = whole_turn(lambda angle: movement(angle, [partial(turned, degrees=angle, keep_shape=True)]), angles)
 
     seeds = np.random.default_rng(seed).integers(2**31, size=FIELDS).tolist()
     fields = [random_field(images.shape[2:], SMALLEST_SIZE, seed=each) / SMALLEST_SIZE for each in seeds]
@@ -89,7 +71,3 @@ def stability_report(classifier: Any, X: ArrayLike, *, angles: int = 72, seed: i
         figures = [[torch.stack(classifier.features_.stability(X, size * tau)) for tau in fields] for size in sizes]
         bounds = Stability(*torch.stack([torch.cat(each, dim=1).mean(1) for each in figures], dim=1))
     return StabilityReport(len(images), rotations, deformations, bounds)
-
-
-def _turned(images: Tensor, degrees: float) -> Tensor:
-    return turn(images.double(), degrees, "bicubic").float()

@@ -1,9 +1,15 @@
-"""The figure of a stability report."""
+"""The figures of a stability report and of an invariance report."""
+
+from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .stability import Movement, StabilityReport
+from .movement import Movement
+
+if TYPE_CHECKING:
+    from .invariance import InvarianceReport
+    from .stability import StabilityReport
 
 _BOUND_LABELS = {
     "bandlimited": r"band-limited bound, $4\sigma\,\Vert\tau\Vert_\infty \Vert f\Vert$",
@@ -12,16 +18,16 @@ _BOUND_LABELS = {
 }
 
 
-def stability_figure(report: StabilityReport) -> Figure:
+def stability_figure(report: "StabilityReport") -> Figure:
     """The output against the angle and against the deformation's size and, where they apply, the proven bounds."""
     panels = 2 if report.bounds is None else 3
     figure = Figure(figsize=(4.2 * panels, 3.7), layout="constrained")
     turning, deforming, *features = figure.subplots(1, panels)
-    _draw(turning, report.rotations)
-    turning.set(title="Rotation", xlabel="angle (degrees)", xticks=range(0, 361, 45), xlim=(0, 360))
+    _draw_rotations(turning, report.rotations)
+    turning.set(title="Rotation")
     _draw(deforming, report.deformations)
     deforming.set(title="Deformation")
-    deforming.legend(fontsize="small", title=f"{report.images} image{'s' * (report.images != 1)}", loc="upper left")
+    deforming.legend(fontsize="small", title=_count(report.images), loc="upper left")
 
     sizes = [movement.amount for movement in report.deformations]
     if report.bounds is not None:
@@ -41,6 +47,28 @@ def stability_figure(report: StabilityReport) -> Figure:
     for axes in figure.axes:
         axes.grid(alpha=0.3)
     return figure
+
+
+def invariance_figure(report: "InvarianceReport") -> Figure:
+    figure = Figure(figsize=(5.6, 3.9), layout="constrained")
+    axes = figure.subplots()
+    _draw_rotations(axes, report.rotations)
+    if report.between_images is not None and report.between_images > 0:
+        axes.axhline(report.between_images, color="0.3", linestyle="--", label="between different images")
+        axes.set_ylim(top=max(axes.get_ylim()[1], 1.05 * report.between_images))
+    axes.set(ylabel="relative error", title=_count(report.images))
+    axes.grid(alpha=0.3)
+    figure.legend(fontsize="small", loc="outside lower center", ncols=2)
+    return figure
+
+
+def _count(images: int) -> str:
+    return f"{images} image{'s' * (images != 1)}"
+
+
+def _draw_rotations(axes: Axes, movements: list[Movement]) -> None:
+    _draw(axes, movements)
+    axes.set(xlabel="angle (degrees)", xticks=range(0, 361, 45), xlim=(0, 360))
 
 
 def _draw(axes: Axes, movements: list[Movement]) -> None:
