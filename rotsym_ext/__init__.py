@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .lazy import submodules
-from .ops import build_info, locate, rotate, rotate_conv_max, score_maps
+from .ops import build_info, locate, rotate, rotate_conv_max, score_maps, unrotate
 
 if TYPE_CHECKING:
     from . import data, learn, nn, scattering, studies
@@ -29,6 +29,7 @@ __all__ = [
     "scattering",
     "score_maps",
     "studies",
+    "unrotate",
 ]
 
 

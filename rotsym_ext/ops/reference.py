@@ -16,8 +16,9 @@ from .checks import (
     join_inputs,
     split_inputs,
 )
-from .geometry import source_table
+from .geometry import sample
 from .options import Angles, LayerOptions, Options, Views, layer_options, parse_options, parse_views
+from .unrotation.reference import unrotate as unrotate
 
 
 class Maxima(NamedTuple):
@@ -32,9 +33,7 @@ def turn(images: Tensor, views: Views) -> Tensor:
     check_images(images.shape, views)
     height, width = int(images.shape[2]), int(images.shape[3])
     check_whole_canvas(height, width, views)
-    table = source_table(height, width, views, images.device)
-    pixels = F.pad(images.flatten(2), (0, 1), value=views.fill)
-    return pixels.index_select(2, table.flatten()).unflatten(2, table.shape).transpose(1, 2)
+    return sample(images, views)
 
 
 def run_layer(maps: Tensor, weight: Tensor, bias: Tensor, layer: LayerOptions, groups: int) -> Tensor:
