@@ -81,10 +81,10 @@ def test_evidence_is_given_in_the_pixels_of_a_larger_rectangle():
 
 
 @settings(max_examples=12)
-@given(st.integers(1, 5), st.integers(5, 41), st.integers(5, 41), st.booleans())
-def test_quarter_turns_and_mirrors_change_nothing(channels, height, width, flip):
-    images = noise(6, channels, height, width)
-    model = quick(flip=flip).fit(images, np.arange(6) % 3)
+@given(st.integers(1, 5), st.integers(5, 41), st.integers(5, 41), st.booleans(), st.none() | st.floats(0.2, 1))
+def test_quarter_turns_and_mirrors_change_nothing(channels, height, width, flip, crop):
+    images = noise(6, channels, height, width) + 0.2 * (np.arange(6) % 3)[:, None, None, None]
+    model = quick(flip=flip, crop=crop).fit(images, np.arange(6) % 3)
     probabilities = model.predict_proba(images)
     assert np.ptp(probabilities, axis=0).max() > 1e-4
     for quarters in (1, 2, 3):
@@ -191,6 +191,8 @@ def test_pipelines_and_searches():
         ({}, noise(4, 8, 8) * 1e60, [0, 1, 0, 1], "finite in float32"),
         ({}, noise(4, 8, 8), [1, 1, 1, 1], "one class"),
         ({}, noise(4, 8, 8), [0, 1], "inconsistent"),
+        ({"crop": 30}, noise(2, 8, 8), [0, 1], "crop is a share"),
+        ({"crop": np.nan}, noise(2, 8, 8), [0, 1], "crop is a share"),
         ({"epochs": 0}, noise(2, 8, 8), [0, 1], "epochs"),
         ({"class_weight": {0: 0, 1: 0}}, noise(2, 8, 8), [0, 1], "weight"),
     ],
@@ -210,7 +212,7 @@ def test_other_shapes_are_refused_in_prediction(trained):
 
 @pytest.mark.parametrize("side", [12, 20, 21, 28, 40, 41, 64, 81, 170])
 def test_the_global_expert_takes_the_mean_of_its_last_map(side):
-    network = Network(Architecture.choose(1, side, 2), flip=False)
+    network = Network(Architecture.choose(1, side, 2, 1.0, side), flip=False)
     images = torch.from_numpy(noise(2, 1, side, side)).float()
     network.initialise(images, torch.Generator().manual_seed(0))
     expert = network.whole

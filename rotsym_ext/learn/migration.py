@@ -20,5 +20,8 @@ def migrate(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         limit = _VERSION_1_LIMITS[header["preprocessing"].pop("scale")]
         header["preprocessing"]["values"] = dataclasses.asdict(ValueRange(Encoding(), -limit, limit))
         header["classifier"]["values"] = None
+        if header["kind"] == "cnn":
+            architecture = header["classifier"]["architecture"]
+            architecture.update(crop=1.0, size=architecture["side"])
         if header["kind"] == "scattering":
             tensors["limits_"] = torch.tensor([[-math.inf], [math.inf]]).repeat(1, len(tensors["channel_mean_"]))

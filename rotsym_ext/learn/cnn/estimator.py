@@ -1,7 +1,7 @@
 """The scikit-learn classifier for images whose orientation means nothing."""
 
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,9 @@ from ..evaluation.holdout import inseparable
 from ..familiarity_fit import fit_familiarity
 from ..training import resolve_device
 from ..validation import ImageEstimator, TrainingSet, fitted_images, training_set
-from .fit import default_epochs, fit_network
+from .fit import fit_network
+from .frames import frame_side
 from .inference import FittedNetwork, as_squares, score_squares
-from .network import MIN_SIDE, Architecture, Network
 
 
 class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator):
@@ -30,11 +30,14 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
     Parameters:
         flip: mirror images have the same class, and get the same answer.
         random_state: the same one gives the same model, on one machine with one number of threads.
-        epochs: passes over the images. By default about 18,000 images are shown, in 12 to 100 passes.
-        max_size: images with a longer side are shrunk to this.
+        epochs: passes over the images. By default their number sets it, so that usual sets take about the same time.
+        crop: the central share of the longer side that the network looks at. By default `fit` chooses it.
+        max_size: a crop with a longer side is shrunk to this. By default `fit` chooses it.
         class_weight: "balanced", or a dict from label to weight.
         device: where to compute; by default the GPU if there is one.
         verbose: show progress bars, if standard error is a terminal.
+
+    After fitting, `crop_` and `size_` hold the crop and the side in pixels at which the network sees it.
     """
 
     def __init__(
@@ -43,7 +46,8 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
         random_state: int | np.random.RandomState | None = None,
         *,
         epochs: int | None = None,
-        max_size: int = 64,
+        crop: float | None = None,
+        max_size: int | None = None,
         class_weight: str | dict[Any, float] | None = None,
         device: str | torch.device | None = None,
         verbose: bool = False,
@@ -51,6 +55,7 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
         self.flip = flip
         self.random_state = random_state
         self.epochs = epochs
+        self.crop = crop
         self.max_size = max_size
         self.class_weight = class_weight
         self.device = device
@@ -64,7 +69,10 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
         `groups` names each image's patient or slide, so that probabilities are calibrated for new ones.
         """
         check_scalar(self.flip, "flip", (bool, np.bool_))
-        check_scalar(self.max_size, "max_size", Integral, min_val=1)
+        if self.crop is not None and not (isinstance(self.crop, Real) and 0 < self.crop <= 1):
+            raise ValueError(f"crop is a share of the side, above 0 and at most 1, got {self.crop!r}")
+        if self.max_size is not None:
+            check_scalar(self.max_size, "max_size", Integral, min_val=1)
         if self.epochs is not None:
             check_scalar(self.epochs, "epochs", Integral, min_val=1)
         device = resolve_device(self.device)
@@ -73,18 +81,18 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
             del self.network_  # a fit that fails must not leave an old network with new labels
         data = training_set(self, X, y, sample_weight, groups)
         weights = data.weights * self._class_weights(data)
-        side = int(max(min(max(data.images.shape[2:]), self.max_size), MIN_SIDE))
-        squares = as_squares(data.images, side)
+        squares = as_squares(data.images, frame_side(data.images, self.crop, self.max_size))
         self.value_range_, sets = data.value_range(squares), inseparable(squares, data.groups)
-        network = Network(Architecture.choose(squares.shape[1], side, len(self.classes_)), bool(self.flip))
-        epochs = self.epochs or default_epochs(len(squares))
-        fit_network(
-            network,
+        network, _, _ = fit_network(
             torch.from_numpy(squares),
             data.targets,
             weights,
             sets,
-            epochs=epochs,
+            classes=len(self.classes_),
+            flip=bool(self.flip),
+            crop=self.crop,
+            max_size=self.max_size,
+            epochs=self.epochs,
             seed=seed,
             device=device,
             verbose=self.verbose,
@@ -98,7 +106,7 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
     def restore(cls, tensors: dict[str, Tensor], metadata: dict[str, Any], classes: np.ndarray) -> Any:
         """The inverse of `export`."""
         self = super().restore(tensors, metadata, classes)
-        return self.set_params(flip=self.network_.flip, max_size=self.network_.architecture.side)
+        return self.set_params(flip=self.network_.flip, crop=self.crop_, max_size=self.size_)
 
     def _fitted_images(self, X: ArrayLike) -> tuple[np.ndarray, Encoding]:
         return fitted_images(self, X)

@@ -13,7 +13,7 @@ from .network import Network
 from .orientation import find_orientation
 
 _PATH_STEPS = 8
-# Widths of Gaussians, as shares of the image's side.
+# Widths of Gaussians, as shares of the crop's side.
 _BASELINE_BLUR = 1 / 8
 _HEAT_BLUR = 1 / 14
 # Before calibration, label smoothing leaves a sure label about this many times as likely as all the others together.
@@ -65,7 +65,7 @@ def find_evidence(network: Network, image: Tensor) -> Evidence:
     side = image.shape[-1]
     label = int(network(image[None]).argmax())
     shares = torch.stack([_integrate(network, image, baseline, label) for baseline in _baselines(network, image)])
-    heat = gaussian_filter(shares.mean(0).cpu().numpy(), side * _HEAT_BLUR, mode="constant")
+    heat = gaussian_filter(shares.mean(0).cpu().numpy(), side * network.architecture.crop * _HEAT_BLUR, mode="constant")
     y, x = divmod(int(heat.argmax()), side)
     angle, period = find_orientation(network, image, label) or (None, None)
     return Evidence(heat, float(x), float(y), angle, period)
@@ -73,8 +73,9 @@ def find_evidence(network: Network, image: Tensor) -> Evidence:
 
 def _baselines(network: Network, image: Tensor) -> list[Tensor]:
     """Against a blurred copy, textures count; against the image's ground, objects; against the usual one, colour."""
-    blurred = image.new_tensor(gaussian_filter(image.cpu().numpy(), image.shape[-1] * _BASELINE_BLUR, axes=(1, 2)))
-    ground = image.flatten(1).median(1).values[:, None, None]
+    width = image.shape[-1] * network.architecture.crop * _BASELINE_BLUR
+    blurred = image.new_tensor(gaussian_filter(image.cpu().numpy(), width, axes=(1, 2)))
+    ground = network.cropped(image).flatten(1).median(1).values[:, None, None]
     return [blurred, ground.expand_as(image), network.centre.expand_as(image)]
 
 

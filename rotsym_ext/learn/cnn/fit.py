@@ -1,6 +1,7 @@
 """The recipe by which the estimator's network is trained and calibrated."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from ..evaluation.calibration import fit_temperature
 from ..evaluation.holdout import hold_out
 from ..training import Recipe, predict, train
 from .augment import distort, fade_patch
+from .frames import MIN_SIZE, USUAL_SIZE
 from .muon import Muon
-from .network import Network
+from .network import Architecture, Network
 from .orientation import learn_templates
 
 _BATCH_SIZE = 32
@@ -35,21 +37,36 @@ def default_epochs(count: int) -> int:
     return int(np.clip(round(_IMAGES_SHOWN / count), *_EPOCH_RANGE))
 
 
+class Fit(NamedTuple):
+    """A network, and the calibrated logits that it gave the frames in `held_rows` before it had trained on them."""
+
+    network: Network
+    held_rows: np.ndarray
+    held_logits: np.ndarray
+
+
 def fit_network(
-    network: Network,
-    images: Tensor,
+    frames: Tensor,
     targets: np.ndarray,
     weights: np.ndarray,
     groups: np.ndarray,
     *,
-    epochs: int,
+    classes: int,
+    flip: bool,
+    crop: float | None,
+    max_size: int | None,
+    epochs: int | None,
     seed: int,
     device: torch.device,
     verbose: bool,
-) -> None:
-    """Train `network` on `device`, and leave it on the CPU in eval mode."""
+) -> Fit:
+    """Build a network for `frames` (n, C, side, side), train it on `device`, and leave it on the CPU in eval mode."""
     rng = np.random.default_rng(seed)
-    count = len(images)
+    count, channels, side, _ = frames.shape
+    crop, epochs = float(crop or 1), epochs or default_epochs(count)
+    size = int(max(min(round(crop * side), max_size or USUAL_SIZE), MIN_SIZE))
+    network = Network(Architecture.choose(channels, side, classes, crop, size), flip)
+    images = network.cropped(frames)
     sample = rng.permutation(count)[: np.clip(_SAMPLE_VALUES // images[0].numel(), 16, _SAMPLE_IMAGES)]
     network.initialise(images[sample], torch.Generator().manual_seed(seed))
     priors = np.bincount(targets, weights, network.architecture.classes) / weights.sum()
@@ -59,7 +76,7 @@ def fit_network(
     experts, images = _SeparateExperts(network).to(device), images.to(device)
 
     def augment(rows: Tensor, generator: torch.Generator) -> Tensor:
-        batch = distort(network.standardise(images.index_select(0, rows)), generator, network.flip)
+        batch = distort(network.compress(images.index_select(0, rows)), generator, network.flip)
         # A faded patch could hide the one thing that the local expert looks for.
         return torch.stack([batch, fade_patch(batch, generator)])
 
@@ -80,8 +97,9 @@ def fit_network(
 
     held = hold_out(targets, groups, min(_CALIBRATION_SHARE, _CALIBRATION_IMAGES / count), rng)
     learn(np.flatnonzero(~held), 1 - _FINISH_SHARE, _LEARNING_RATE, "Training")
+    logits = np.empty((0, classes), np.float32)
     if held.any():
-        logits = predict(network, images[held], _BATCH_SIZE).numpy()
+        logits = predict(network, frames[held], _BATCH_SIZE).numpy()
         network.temperature.fill_(fit_temperature(logits, targets[held], weights[held]))
     learn(np.arange(count), _FINISH_SHARE, _FINISH_RATE, "Finishing")
     network.finish()
@@ -89,7 +107,8 @@ def fit_network(
         [rng.permutation(np.flatnonzero(targets == label))[:_TEMPLATE_IMAGES] for label in np.unique(targets)]
     )
     network.cpu()
-    learn_templates(network, images[template_rows].cpu(), torch.from_numpy(targets[template_rows]))
+    learn_templates(network, frames[template_rows], torch.from_numpy(targets[template_rows]))
+    return Fit(network, np.flatnonzero(held), logits / float(network.temperature))
 
 
 class _TriangularSchedule(Recipe):

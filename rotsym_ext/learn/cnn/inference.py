@@ -30,6 +30,16 @@ class FittedNetwork(FittedClassifier):
 
     network_: Network
 
+    @property
+    def crop_(self) -> float:
+        """The central share of the frame's side that the network looks at."""
+        return self.network_.architecture.crop
+
+    @property
+    def size_(self) -> int:
+        """The side in pixels at which it sees that crop."""
+        return self.network_.architecture.size
+
     def input_shape(self) -> tuple[int, ...]:
         architecture = self.network_.architecture
         return architecture.channels, architecture.side, architecture.side
@@ -58,7 +68,7 @@ class FittedNetwork(FittedClassifier):
         architecture = Architecture(**metadata["architecture"])
         if architecture.classes != len(classes):
             raise ValueError(f"{len(classes)} labels for {architecture.classes} outputs")
-        check_stored_shape((architecture.channels, architecture.side, architecture.side))
+        check_stored_shape((architecture.channels, architecture.side, architecture.size))
         with torch.device("meta"):  # the tensors bring their own memory, so a false size costs none
             network = Network(architecture, metadata["flip"])
         self = cls()
@@ -86,8 +96,13 @@ def score_squares(network: Network, squares: np.ndarray) -> Scores:
     device = network.centre.device
     size = _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
     batches = (batch.to(device) for batch in torch.from_numpy(squares).split(size))
-    parts = [(*network.logits_and_features(batch), texture(network.standardise(batch))) for batch in batches]
+    parts = [score_batch(network, batch) for batch in batches]
     return Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+
+
+def score_batch(network: Network, frames: Tensor) -> Scores:
+    """All in torch, so that it can be exported."""
+    return Scores(*network.logits_and_features(frames), texture(network.standardise(frames)))
 
 
 def as_squares(images: np.ndarray, side: int) -> np.ndarray:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...data.warp import turn
+from .frames import zoom
 
-MIN_SIDE = 12
 VIEWS = 4  # the op's quarter turns
 TURNS = (0.0, 30.0, 60.0)  # made before the op, and averaged, in prediction
 HARMONICS = 6  # of the angle, in a class's template
@@ -26,11 +26,16 @@ _WINDOW_GAIN = 4.0  # lets the averaging window learn faster than the other para
 
 @dataclass(frozen=True)
 class Architecture:
-    """Everything that fixes the network's shapes. Images are `channels` × `side` × `side`."""
+    """Everything that fixes the network's shapes.
+
+    Frames are `channels` × `side` × `side`. The layers see the central share `crop` of that side, at `size` pixels.
+    """
 
     channels: int
     side: int
     classes: int
+    crop: float
+    size: int
     widths: list[int]
     kernel_sizes: list[int]
     strides: list[int]
@@ -38,17 +43,17 @@ class Architecture:
     hidden: int = 128
 
     @classmethod
-    def choose(cls, channels: int, side: int, classes: int) -> "Architecture":
-        """Strides bring any side to a last map of 6 to 10, so that a feature's field spans most of the image."""
-        halvings = max(math.ceil(math.log2(side / _LARGEST_MAP)), 0)
+    def choose(cls, channels: int, side: int, classes: int, crop: float, size: int) -> "Architecture":
+        """Strides bring any size to a last map of 6 to 10, so that a feature's field spans most of the image."""
+        halvings = max(math.ceil(math.log2(size / _LARGEST_MAP)), 0)
         extra = max(halvings - len(_HALVING_ORDER), 0)
         strides = [2] * extra + [2 if layer in _HALVING_ORDER[:halvings] else 1 for layer in range(len(_WIDTHS))]
         widths = [_WIDTHS[0]] * extra + list(_WIDTHS)
-        return cls(channels, side, classes, widths, [5] + [3] * (len(widths) - 1), strides)
+        return cls(channels, side, classes, crop, size, widths, [5] + [3] * (len(widths) - 1), strides)
 
     @property
     def map_side(self) -> int:
-        return math.ceil(self.side / math.prod(self.strides))
+        return math.ceil(self.size / math.prod(self.strides))
 
 
 class Head(nn.Module):
@@ -143,7 +148,7 @@ class GlobalExpert(Expert):
 
 
 class Network(nn.Module):
-    """Maps images to calibrated logits, the same for every quarter turn and, with `flip`, mirror."""
+    """Maps frames to calibrated logits, the same for every quarter turn and, with `flip`, mirror."""
 
     centre: Tensor
     scale: Tensor
@@ -175,14 +180,14 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def initialise(self, sample: Tensor, generator: torch.Generator) -> None:
-        """Draw the weights, and take the pixel statistics from a sample of the training images."""
+        """Draw the weights, and take the pixel statistics from a sample of the `cropped` training frames."""
         for matrix in self.matrices():
             nn.init.orthogonal_(matrix, math.sqrt(2) if matrix.ndim == 4 else 1, generator=generator)
         # The median is the background where there is one, which then matches the layers' zero padding.
         self.centre.copy_(sample.transpose(0, 1).flatten(1).median(1).values[:, None, None])
         spreads = (sample.double() - self.centre).square().mean((2, 3)).sqrt()
         self.scale.copy_(spreads.where(spreads > 0, math.nan).nanmedian(0).values.nan_to_num(1)[:, None, None])
-        whitening = self._whitening(self.standardise(sample))
+        whitening = self._whitening(self.compress(sample))
         for expert in self.experts:
             expert.whitening = whitening
 
@@ -193,13 +198,20 @@ class Network(nn.Module):
             expert.weights[0].copy_(expert.kernels()[0])
             expert.whitening = None
 
-    def standardise(self, images: Tensor) -> Tensor:
+    def cropped(self, frames: Tensor) -> Tensor:
+        return zoom(frames, self.architecture.crop, self.architecture.size)
+
+    def standardise(self, frames: Tensor) -> Tensor:
+        """What the layers see: (N, C, size, size), in standard units."""
+        return self.compress(self.cropped(frames))
+
+    def compress(self, images: Tensor) -> Tensor:
         values = ((images - self.centre) / (_KNEE * self.scale)).clamp(-1e9, 1e9)
         # This is asinh, which torch does not vectorise.
         return _KNEE * (values.abs() + (values * values + 1).sqrt()).log() * values.sign()
 
     def pose(self, images: Tensor, turns: Sequence[float] = TURNS) -> Tensor:
-        """(mirrors × turns × N, C, side, side), standardised."""
+        """(mirrors × turns × N, C, size, size), standardised."""
         images = self.standardise(images)
         mirrors = [images, images.flip(-1)] if self.flip else [images]
         return torch.cat([turn(mirror, degrees) for mirror in mirrors for degrees in turns])
