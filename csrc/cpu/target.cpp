@@ -6,7 +6,9 @@
 
 #include "cpu/backward/argmax_gradient.h"
 #include "cpu/backward/backward.h"
+#include "cpu/backward/maps_gradient.h"
 #include "cpu/forward/argmax_output.h"
+#include "cpu/forward/maps_output.h"
 #include "cpu/forward/recompute.h"
 #include "cpu/kernels.h"
 #include "cpu/sampling/rotate.h"
@@ -15,8 +17,15 @@ namespace rotsym::ROTSYM_TARGET {
 
 CpuEstimate estimate_in_layout(const Plan& plan, const Arguments& arguments, bool backward) {
   if (!backward) return estimate_of(plan, ForwardSchedule(plan, arguments.batch, 1).cost_terms());
+  if (plan.output == Output::kMaps) return estimate_of(plan, MapsTiling(plan, arguments).cost_terms());
   const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, Threads{nullptr, 1});
   return estimate_of(plan, BackwardTiling(plan, winners).cost_terms());
+}
+
+static ForwardReport run_forward(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule,
+                                 const Threads& threads, bool winograd) {
+  if (plan.output == Output::kMaps) return store_maps(plan, arguments, schedule, threads);
+  return ArgmaxOutput(plan, arguments, schedule, threads, winograd).run();
 }
 
 }  // namespace rotsym::ROTSYM_TARGET
@@ -29,7 +38,7 @@ std::optional<ForwardReport> forward_within(double cost, const Plan& plan, const
                                             const Threads& threads, bool winograd) {
   const ForwardSchedule schedule(plan, arguments.batch, threads.count);
   if (schedule.cost() >= cost) return std::nullopt;
-  return ArgmaxOutput(plan, arguments, schedule, threads, winograd).run();
+  return run_forward(plan, arguments, schedule, threads, winograd);
 }
 
 bool backward_within(double cost, const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners,
@@ -40,15 +49,23 @@ bool backward_within(double cost, const Plan& plan, const Arguments& arguments, 
   return true;
 }
 
+bool maps_backward_within(double cost, const Plan& plan, const Arguments& arguments, const Threads& threads) {
+  const MapsTiling tiling(plan, arguments);
+  if (tiling.cost() >= cost) return false;
+  run_backward<MapsGradient>(plan, arguments, tiling, threads);
+  return true;
+}
+
 }  // namespace rotsym::ROTSYM_TARGET
 
 #else
 
 namespace rotsym::ROTSYM_TWIN {
 CpuEstimate estimate_in_layout(const Plan&, const Arguments&, bool backward);
-// These two run only if their estimate is below `cost`.
+// These run only if their estimate is below `cost`.
 std::optional<ForwardReport> forward_within(double cost, const Plan&, const Arguments&, const Threads&, bool winograd);
 bool backward_within(double cost, const Plan&, const Arguments&, const std::vector<Winner>&, const Threads&);
+bool maps_backward_within(double cost, const Plan&, const Arguments&, const Threads&);
 }  // namespace rotsym::ROTSYM_TWIN
 
 namespace rotsym::ROTSYM_TARGET {
@@ -63,7 +80,7 @@ static ForwardReport forward_once(const Plan& plan, const Arguments& arguments, 
   const ForwardSchedule schedule(plan, arguments.batch, threads.count);
   if (auto done = ROTSYM_TWIN::forward_within(cost_to_beat(schedule.cost()), plan, arguments, threads, winograd))
     return std::move(*done);
-  return ArgmaxOutput(plan, arguments, schedule, threads, winograd).run();
+  return run_forward(plan, arguments, schedule, threads, winograd);
 }
 
 static int64_t forward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
@@ -75,7 +92,15 @@ static int64_t forward(const Plan& plan, const Arguments& arguments, const Threa
   return report.multiplications + recompute<Real>(plan, arguments, std::move(report.inexact), directly);
 }
 
+static void maps_backward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
+  const MapsTiling tiling(plan, arguments);
+  if (ROTSYM_TWIN::maps_backward_within(cost_to_beat(tiling.cost()), plan, arguments, threads)) return;
+  run_backward<MapsGradient>(plan, arguments, tiling, threads);
+}
+
 static void backward(const Plan& plan, const Arguments& arguments, const Threads& threads) {
+  // An empty batch has no winners either, and so gradients of zero.
+  if (plan.output == Output::kMaps && arguments.batch > 0) return maps_backward(plan, arguments, threads);
   const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, threads);
   const BackwardTiling tiling(plan, winners);
   if (ROTSYM_TWIN::backward_within(cost_to_beat(tiling.cost()), plan, arguments, winners, threads)) return;

@@ -28,8 +28,8 @@ class Backward {
         winograd_(plan, tiling.typical(), winograd ? plan.depth() - tiling.sparse() : 0),
         packed_(plan, arguments.inputs, threads_,
                 [&](int l) {
-                  return PackedLayer::Formats{l < plan.depth() && !winograd_[l], winograd_[l], l >= lowest_,
-                                              winograd_.any};
+                  const bool direct = l < plan.depth() ? !winograd_[l] : dense();
+                  return PackedLayer::Formats{direct, winograd_[l], l >= lowest_, winograd_.any};
                 }),
         bound_(plan, packed_) {
     for (int l = 0; l < plan.depth(); ++l) {
@@ -113,6 +113,9 @@ class Backward {
     });
   }
 
+  // Whether every score has a gradient, so that the readout is differentiated as a layer is.
+  bool dense() const { return plan_.output == Output::kMaps; }
+
   // The first map whose gradient is needed; frozen layers before it cost nothing.
   int lowest_map() const {
     if (grads_.images) return 0;
@@ -141,7 +144,7 @@ class Backward {
       network.bias_sums.push_back(sums + offsets_[l]);
       network.weight_sums.push_back(grads_.weights[l] ? sums + offsets_[l] + plan_.layers[l].outputs : nullptr);
     }
-    network.weight_sums.push_back(sums + offsets_[plan_.depth()]);
+    network.weight_sums.push_back(grads_.readout || !dense() ? sums + offsets_[plan_.depth()] : nullptr);
     return network;
   }
 

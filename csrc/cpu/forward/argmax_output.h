@@ -91,7 +91,10 @@ class ArgmaxOutput {
     }
     for (int64_t first = 0; first < tasks; first += wave) {
       const int64_t count = std::min(wave, tasks - first);
-      forward_.run(first, count, consumers);
+      forward_.for_each_task(first, count, [&](int64_t i, const Forward::PlacedTask& task) {
+        consumers[i].begin(task.bundle, task.group);
+        forward_.feed(task, Winograd, consumers[i]);
+      });
       for (int64_t i = 0; i < count; i += bands) merge(consumers + i, bands);
     }
     results_.finish<Winograd>();

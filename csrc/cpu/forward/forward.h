@@ -1,9 +1,8 @@
 // The part of the forward pass that does not depend on its output: it packs the weights, prepares the images and the
 // background, and runs the schedule's tasks through the row pipeline.
 //
-// Each task hands its scores to a consumer, which has three members:
+// An output visits the tasks, and has each one's scores fed to a consumer, which has two members:
 //
-//     begin(bundle, group)      before the first row
 //     consume(y, scores)        for each row from the top down, as [col][head of pipeline_plan()]
 //     end(pipeline)             after the last row, while Winograd's peaks can still be read
 #pragma once
@@ -21,7 +20,7 @@ namespace rotsym::ROTSYM_TARGET {
 
 class Forward {
  public:
-  // `winograd` allows that method. With `rescores`, its layers are also packed for score_directly().
+  // `winograd` allows that method. With `rescores`, its layers are also packed for direct convolution.
   Forward(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule, const Threads& threads,
           bool winograd, bool rescores)
       : plan_(plan),
@@ -31,13 +30,15 @@ class Forward {
         interleaves_(arguments.batch >= kLanes && Gather::can_interleave(plan.canvas)),
         images_(prepare_images()),
         winograd_(plan, schedule.typical(), winograd ? plan.depth() : 0),
-        extended_(winograd_.any ? std::make_optional<MagnitudeHead>(plan, arguments.inputs) : std::nullopt),
+        extended_(winograd_.any && plan.output == Output::kMaximum
+                      ? std::make_optional<MagnitudeHead>(plan, arguments.inputs)
+                      : std::nullopt),
         pipeline_plan_(extended_ ? extended_->plan : plan),
         packed_(pipeline_plan_, extended_ ? extended_->inputs : arguments.inputs, threads_,
                 [&, both = background_pays() || rescores](int l) {
                   return PackedLayer::Formats{both || !winograd_[l], winograd_[l], false, winograd_.any};
                 }) {
-    if (winograd_.any) bound_.emplace(pipeline_plan_, packed_);
+    if (extended_) bound_.emplace(pipeline_plan_, packed_);
     if (background_pays()) {
       backgrounds_.resize(plan_.groups);
       threads_.for_each(plan_.groups, [&](int64_t g) { backgrounds_[g] = background(static_cast<int>(g)); });
@@ -46,22 +47,46 @@ class Forward {
 
   const ForwardSchedule& schedule() const { return schedule_; }
   const Threads& threads() const { return threads_; }
-  // Null if every layer is direct.
+  bool uses_winograd() const { return winograd_.any; }
+  // Null unless Winograd's method serves a maximum.
   const ErrorBound* bound() const { return bound_ ? &*bound_ : nullptr; }
   // The call's plan, with the MagnitudeHead if there is a bound.
   const Plan& pipeline_plan() const { return pipeline_plan_; }
   int64_t multiplications() const { return multiplications_; }
 
-  // Runs `count` tasks in parallel. Task `first + i` feeds consumers[i].
-  template <class Consumer>
-  void run(int64_t first, int64_t count, Consumer* consumers) {
+  // A task that is ready to run.
+  struct PlacedTask : ForwardSchedule::Task {
+    const Bundle& bundle;
+    const Gather& gather;
+  };
+
+  // Calls visit(i, PlacedTask) in parallel, for the `count` tasks `first + i`.
+  template <class Visit>
+  void for_each_task(int64_t first, int64_t count, Visit visit) const {
     threads_.run(count, [&](TaskQueue& queue) {
       Scratch interleaved;
       Gather gather(plan_, images_);
       if (interleaves_) gather.reserve(interleaved);
       Bundle bundle;
-      for (int64_t i; queue.next(i);) run_task(first + i, bundle, gather, consumers[i]);
+      for (int64_t i; queue.next(i);) {
+        const PlacedTask task{schedule_.task(first + i, bundle), bundle, gather};
+        bundle.place(pipeline_plan_, task.tile);
+        gather.select(bundle);
+        visit(i, task);
+      }
     });
+  }
+
+  // Runs a task's row pipeline. Without `winograd`, every layer is direct.
+  template <class Consumer>
+  void feed(const PlacedTask& task, bool winograd, Consumer& consumer) {
+    const Background* background = backgrounds_.empty() ? nullptr : &backgrounds_[task.group];
+    const PipelineLayers layers{packed_[task.group], threads_.interrupt, winograd, background};
+    Scratch scratch;
+    RowPipeline pipeline(pipeline_plan_, task.bundle, task.gather, layers, nullptr, scratch);
+    pipeline.for_each_score_row([&](int y, const Vec* scores) { consumer.consume(y, scores); });
+    consumer.end(pipeline);
+    multiplications_ += pipeline.multiplications();
   }
 
   // Calls visit(scores), as [head], with the scores at each lane's origin by direct convolution.
@@ -76,21 +101,6 @@ class Forward {
   }
 
  private:
-  template <class Consumer>
-  void run_task(int64_t index, Bundle& bundle, Gather& gather, Consumer& consumer) {
-    const ForwardSchedule::Task task = schedule_.task(index, bundle);
-    bundle.place(pipeline_plan_, task.tile);
-    gather.select(bundle);
-    const Background* background = backgrounds_.empty() ? nullptr : &backgrounds_[task.group];
-    const PipelineLayers layers{packed_[task.group], threads_.interrupt, winograd_.any, background};
-    Scratch scratch;
-    RowPipeline pipeline(pipeline_plan_, bundle, gather, layers, nullptr, scratch);
-    consumer.begin(bundle, task.group);
-    pipeline.for_each_score_row([&](int y, const Vec* scores) { consumer.consume(y, scores); });
-    consumer.end(pipeline);
-    multiplications_ += pipeline.multiplications();
-  }
-
   // Images that Gather interleaves need no channels-last copy.
   Images prepare_images() {
     const int64_t first = interleaves_ ? arguments_.batch / kLanes * kLanes : 0;
@@ -130,7 +140,7 @@ class Forward {
   const bool interleaves_;  // whether Gather interleaves the full blocks of kLanes images
   const Images images_;
   const WinogradLayers winograd_;
-  const std::optional<MagnitudeHead> extended_;  // if any layer uses Winograd's method
+  const std::optional<MagnitudeHead> extended_;  // if Winograd's method serves a maximum
   const Plan& pipeline_plan_;                    // with that head
   const PackedWeights packed_;
 

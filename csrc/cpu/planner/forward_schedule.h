@@ -1,5 +1,5 @@
-// Cuts the forward pass into tasks: one band of rows of one bundle of one group. Only the number of bands depends on
-// the threads, and it changes no result.
+// Cuts a pass over every score into tasks: one band of rows of one bundle of one group. Only the number of bands
+// depends on the threads, and only for a maximum, where it changes no result.
 #pragma once
 
 #include <vector>
@@ -12,20 +12,23 @@ class ForwardSchedule {
  public:
   struct Task {
     int group;
-    Box tile;  // in tile coordinates
+    Box tile;           // in tile coordinates
+    Box owned[kLanes];  // see ForwardTiling::fill
   };
 
-  ForwardSchedule(const Plan& plan, int64_t batch, int threads) : plan_(plan) {
+  ForwardSchedule(const Plan& plan, int64_t batch, int threads, Pass pass = Pass::kForward) : plan_(plan) {
     const int rest = static_cast<int>(batch % kLanes);
-    if (batch >= kLanes) ranges_.push_back({ForwardTiling::choose(plan, kLanes, batch / kLanes), batch / kLanes, 0});
-    if (rest) ranges_.push_back({ForwardTiling::choose(plan, rest, batch / kLanes + 1), 1, batch - rest});
+    if (batch >= kLanes)
+      ranges_.push_back({ForwardTiling::choose(plan, kLanes, batch / kLanes, pass), batch / kLanes, 0});
+    if (rest) ranges_.push_back({ForwardTiling::choose(plan, rest, batch / kLanes + 1, pass), 1, batch - rest});
     for (const ImageRange& range : ranges_) {
       bundles_ += range.blocks * range.tiling.bundles() * plan.groups;
       cost_ += static_cast<double>(range.blocks) * range.tiling.cost() * plan.groups;
       aligned_views_ += static_cast<double>(range.blocks) * range.tiling.aligned_views();
     }
-    cost_ *= best_bands(kNominalThreads).second;
-    bands_ = best_bands(threads).first;
+    const auto [nominal_bands, imbalance] = best_bands(kNominalThreads);
+    cost_ *= imbalance;
+    bands_ = plan.output == Output::kMaximum ? best_bands(threads).first : with_cheap_bands(nominal_bands);
   }
 
   int64_t tasks() const { return bundles_ * bands_; }
@@ -59,9 +62,10 @@ class ForwardSchedule {
       ++range;
     }
     const ForwardTiling& tiling = range->tiling;
-    tiling.fill(index % tiling.bundles(), range->first_image + index / tiling.bundles() * kLanes, bundle);
     const int rows = tiling.tile().rows;
-    return {group, {{rows * band / bands_, rows * (band + 1) / bands_}, {0, tiling.tile().cols}}};
+    Task task{group, {{rows * band / bands_, rows * (band + 1) / bands_}, {0, tiling.tile().cols}}, {}};
+    tiling.fill(index % tiling.bundles(), range->first_image + index / tiling.bundles() * kLanes, bundle, task.owned);
+    return task;
   }
 
  private:
@@ -79,13 +83,28 @@ class ForwardSchedule {
     BundleShape band = typical();
     const int rows = band.tile.rows;
     const double even_share = band.cost_of_one(plan_) * static_cast<double>(bundles_) / threads;
-    for (int bands = 1; bands <= std::min({rows, ranges_.back().tiling.tile().rows, threads}); ++bands) {
+    for (int bands = 1; bands <= std::min(most_bands(), threads); ++bands) {
       band.tile.rows = ceil_div(rows, bands);
       const double factor = ceil_div<int64_t>(bundles_ * bands, threads) * band.cost_of_one(plan_) / even_share;
       if (bands == 1 || factor < 0.95 * best.second) best = {bands, factor};
     }
     return best;
   }
+
+  // Doubles `bands` while that costs next to nothing, and may give more threads work.
+  int with_cheap_bands(int bands) const {
+    constexpr int kEnoughTasks = 32;
+    BundleShape band = typical();
+    const auto cost_of = [&](int count) {
+      band.tile.rows = ceil_div(typical().tile.rows, count);
+      return count * band.cost_of_one(plan_);
+    };
+    const double most = 1.05 * cost_of(bands);
+    while (bundles_ * bands < kEnoughTasks && 2 * bands <= most_bands() && cost_of(2 * bands) < most) bands *= 2;
+    return bands;
+  }
+
+  int most_bands() const { return std::min(typical().tile.rows, ranges_.back().tiling.tile().rows); }
 
   const Plan& plan_;
   std::vector<ImageRange> ranges_;

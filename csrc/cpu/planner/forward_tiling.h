@@ -1,7 +1,8 @@
 // Cuts the views of a block of up to kLanes images into tiles, and assigns one (image, view, tile) to each SIMD lane.
 // No choice here depends on the number of threads.
 //
-// Two things here are valid for a maximum only: the last tiles overlap their neighbours, and blank tiles are dropped.
+// The last tiles overlap their neighbours, so stored scores and their gradient count only in the tile that owns them.
+// Blank tiles are dropped for a maximum only.
 #pragma once
 
 #include <cmath>
@@ -18,13 +19,14 @@ namespace rotsym::ROTSYM_TARGET {
 class ForwardTiling {
  public:
   // The cheapest tiling for a block of `images` images, in a batch of `blocks` such blocks.
-  static ForwardTiling choose(const Plan& plan, int images, int64_t blocks) {
+  static ForwardTiling choose(const Plan& plan, int images, int64_t blocks, Pass pass) {
     const int rows = plan.scored_rows().size(), cols = plan.scored_cols().size();
     const Strip strip(plan);
     const int across = std::max(1, static_cast<int>(cols / strip.width + 0.5));
-    ForwardTiling best(plan, images, blocks, {1, across}, true);
-    const bool full = images == kLanes;
-    if (full && computed_share(plan) > kThinShare) return best;
+    const int least_down = pass == Pass::kBackward ? fewest_bands(plan, across) : 1;
+    ForwardTiling best(plan, images, blocks, pass, {least_down, across}, true);
+    const bool full = images == kLanes, may_drop = plan.output == Output::kMaximum;
+    if (full && (!may_drop || computed_share(plan) > kThinShare)) return best;
 
     // With few images, more tiles can fill the idle lanes. A bundle of different tiles cannot use the background.
     double least = best.cost();
@@ -37,12 +39,12 @@ class ForwardTiling {
     };
     for (int more = 1; more <= kLanes && images * plan.view_count() % kLanes; more *= 2)
       for (int down = 1; down * more <= kLanes; ++down)
-        consider(ForwardTiling(plan, images, blocks, {down, across * more}, false));
+        consider(ForwardTiling(plan, images, blocks, pass, {least_down * down, across * more}, false));
 
     // A large canvas has many blank tiles, which miss the image.
     const double size = blank_tile_size(plan, strip);
-    if (!plan.canvas.edge && std::min(rows, cols) >= kFewestBlankTiles * size) {
-      ForwardTiling sparse(plan, images, blocks,
+    if (may_drop && !plan.canvas.edge && std::min(rows, cols) >= kFewestBlankTiles * size) {
+      ForwardTiling sparse(plan, images, blocks, pass,
                            {static_cast<int>(rows / size), std::max(across, static_cast<int>(cols / size))}, false);
       sparse.drop_blank_tiles();
       consider(std::move(sparse));
@@ -57,19 +59,19 @@ class ForwardTiling {
   double cost() const { return static_cast<double>(bundles()) * typical().cost_of_one(*plan_, share()); }
   // The share of a bundle that is not background. A bundle of several views skips only what all of them miss.
   double share() const {
-    if (aligned_views() == 0) return 1;
+    if (aligned_views() == 0 || pass_ == Pass::kBackward) return 1;
     const double one_view = computed_share(*plan_);
     return images_ == kLanes ? one_view : (1 + one_view) / 2;
   }
   BundleShape typical() const {
-    return {static_cast<double>(blocks_ * bundles()), tile_, Pass::kForward, aligned_views() == 0 && tiles() > 1,
+    return {static_cast<double>(blocks_ * bundles()), tile_, pass_, aligned_views() == 0 && tiles() > 1,
             kLanes > 1 && images_ == kLanes};
   }
   // The bundles in each tile if their lanes share one origin, and else zero.
   double aligned_views() const { return kept_.empty() && lanes_per_tile_ % kLanes == 0 ? lanes_per_tile_ / kLanes : 0; }
 
-  // Sets the lanes of bundle `index`.
-  void fill(int64_t index, int64_t first_image, Bundle& bundle) const {
+  // Sets the lanes of bundle `index`, and the part of each lane's tile that no earlier tile overlaps.
+  void fill(int64_t index, int64_t first_image, Bundle& bundle, Box* owned) const {
     const int views = plan_->view_count();
     bundle.used = 0;
     for (int64_t lane = index * kLanes; lane < std::min(lanes(), (index + 1) * kLanes); ++lane) {
@@ -81,6 +83,8 @@ class ForwardTiling {
       }
       if (view >= views) return;
       const Box box = tile_box(tile);
+      owned[bundle.used] = {{plan_->bound + tile / grid_.cols * tile_.rows, box.rows.end},
+                            {plan_->bound + tile % grid_.cols * tile_.cols, box.cols.end}};
       bundle.add({first_image + slot % images_, order_.empty() ? view : order_[view], box.rows.begin, box.cols.begin});
     }
   }
@@ -117,9 +121,18 @@ class ForwardTiling {
     return std::max({kBlankTileOverlaps * strip.overlap, std::min(side / kMostBlankTiles, thin), kLeastSize});
   }
 
+  // The backward pass keeps the gradient of a tile's whole canvas, so a tall one is cut into so many.
+  static int fewest_bands(const Plan& plan, int across) {
+    constexpr double kMostBytes = 4 << 20;
+    const double bytes =
+        static_cast<double>(plan.canvas.rows) * plan.canvas.cols / across * plan.canvas.channels * kBytes;
+    const int with_small_halos = plan.canvas.rows / (4 * receptive_field(plan).rows);
+    return std::max(1, std::min(static_cast<int>(bytes / kMostBytes), with_small_halos));
+  }
+
   // `aligned` pads each tile to full bundles with idle lanes, so that no bundle mixes tiles.
-  ForwardTiling(const Plan& plan, int images, int64_t blocks, Size grid, bool aligned)
-      : plan_(&plan), images_(images), blocks_(blocks), lanes_per_tile_(images * plan.view_count()) {
+  ForwardTiling(const Plan& plan, int images, int64_t blocks, Pass pass, Size grid, bool aligned)
+      : plan_(&plan), images_(images), blocks_(blocks), pass_(pass), lanes_per_tile_(images * plan.view_count()) {
     const int rows = plan.scored_rows().size(), cols = plan.scored_cols().size();
     if (aligned) lanes_per_tile_ = ceil_div(lanes_per_tile_, kLanes) * kLanes;
     tile_ = {ceil_div(rows, grid.rows), ceil_div(cols, grid.cols)};
@@ -169,6 +182,7 @@ class ForwardTiling {
   const Plan* plan_;
   int images_;
   int64_t blocks_;
+  Pass pass_;
   int lanes_per_tile_;
   Size grid_, tile_;
   std::vector<int> order_;  // of the views; empty for their own order
