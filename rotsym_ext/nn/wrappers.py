@@ -1,0 +1,71 @@
+"""Make any module invariant or equivariant to rotations, by pooling over turned views."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from ..ops.options import Angles, Fill, Views, check_finite, parse_views
+from .calls import keywords, parse_call
+from .pooling import REDUCTIONS, Pooling
+from .wrapping import Wrapping
+
+
+class _OverViews(Wrapping):
+    _TURN_BACK: ClassVar[bool]
+
+    def __init__(
+        self,
+        module: nn.Module,
+        angles: Angles = 8,
+        *,
+        flip: bool = False,
+        reduce: str = "mean",
+        interpolation: str = "bilinear",
+        expand: bool = False,
+        fill: Fill = "reflect",
+    ) -> None:
+        super().__init__(module)
+        views = parse_views(angles, flip, expand, fill, interpolation)
+        check_finite(views.angles)
+        self.angles = views.angles if isinstance(angles, Iterable) else len(views.angles)
+        self.flip, self.expand, self.fill = views.flip, views.expand, keywords(views)["fill"]
+        self.reduce, self.interpolation = reduce, interpolation
+        self._views()
+
+    def forward(self, images: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        call = parse_call(images, args, kwargs, self._views())
+        args, kwargs = call.arguments(call.turned(None), None)
+        return Pooling(call, self.reduce, self._TURN_BACK).of_output(self.module(*args, **kwargs))
+
+    def extra_repr(self) -> str:
+        names = ("angles", "flip", "reduce", "interpolation", "expand", "fill")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def _views(self) -> Views:
+        """The options are attributes that may change between calls, so each call checks them."""
+        if self.reduce not in REDUCTIONS:
+            raise ValueError(f'reduce must be "mean", "max" or "logmeanexp", got {self.reduce!r}')
+        return parse_views(self.angles, self.flip, self.expand, self.fill, self.interpolation)
+
+
+class Invariant(_OverViews):
+    """Run `module` on turned views of (N, C, H, W) images, and pool each of its outputs over the views.
+
+    The wrapper shares the module's parameters, and its state dict has the module's keys.
+
+    Args:
+        angles, flip, interpolation, expand, fill: the views, as in `rotate`.
+        reduce: "mean", "max" or "logmeanexp".
+    """
+
+    _TURN_BACK = False
+
+
+class Equivariant(_OverViews):
+    """Run `module` on turned views of (N, C, H, W) images, turn its maps back, and pool them over the views.
+
+    The options are those of `Invariant`, which also pools the outputs that are no maps.
+    """
+
+    _TURN_BACK = True
