@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ _TEXTURE_SPREAD = 0.1  # the least change that counts: a tenth of a standard uni
 _TAIL = 0.02  # of an image's pixels
 _FLAT = 0.01  # in standard units
 _KEPT_CONFIDENCE = 0.1
+
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 class Familiarity(nn.Module):
@@ -72,8 +75,11 @@ def texture(images: Tensor) -> Tensor:
     mean = images.mean((2, 3), keepdim=True)
     centre = images[..., height // 3 : height - height // 3, width // 3 : width - width // 3].mean((2, 3))
     count = math.ceil(_TAIL * height * width)
-    ranked = np.sort(images.flatten(2).cpu().numpy())  # ten times as fast as torch's topk on a CPU
-    tails = [images.new_tensor(tail.mean(2)) for tail in (ranked[..., :count], ranked[..., -count:])]
+    if torch.compiler.is_exporting():
+        tails = [images.flatten(2).topk(count, largest=largest).values.mean(2) for largest in (False, True)]
+    else:
+        ranked = np.sort(images.flatten(2).cpu().numpy())  # ten times as fast as torch's topk on a CPU
+        tails = [images.new_tensor(tail.mean(2)) for tail in (ranked[..., :count], ranked[..., -count:])]
     powers = [(images - mean).square().mean((2, 3))]
     for octave in range((min(height, width) // 3).bit_length()):
         down, across = (_curvature(images, 2**octave, axis).square().mean((2, 3)) for axis in (2, 3))
@@ -81,7 +87,7 @@ def texture(images: Tensor) -> Tensor:
     return torch.cat([mean.flatten(1), centre, *tails, *((power.sqrt() + _FLAT).log() for power in powers)], dim=1)
 
 
-def without_confidence(probabilities: np.ndarray) -> np.ndarray:
+def without_confidence(probabilities: Array) -> Array:
     """Nearly equal probabilities (n, classes), in the same order."""
     return _KEPT_CONFIDENCE * probabilities + (1 - _KEPT_CONFIDENCE) / probabilities.shape[1]
 
@@ -126,7 +132,7 @@ def _fit_neighbours(
 def _sketch(rows: Tensor) -> Tensor:
     if rows.shape[1] <= _MAX_COLUMNS:
         return rows
-    return nn.functional.pad(rows, (0, -rows.shape[1] % _MAX_COLUMNS)).view(len(rows), -1, _MAX_COLUMNS).sum(1)
+    return nn.functional.pad(rows, (0, -rows.shape[1] % _MAX_COLUMNS)).unflatten(1, (-1, _MAX_COLUMNS)).sum(1)
 
 
 def _whitening(rows: Tensor, shrinkage: float) -> Tensor:
@@ -137,8 +143,10 @@ def _whitening(rows: Tensor, shrinkage: float) -> Tensor:
 
 def _neighbours(rows: Tensor, others: Tensor) -> Sequence[Tensor]:
     """Each row's mean distance to the nearest others, and which those are."""
-    distances, nearest = torch.cdist(rows.double(), others.double()).topk(min(_NEIGHBOURS, len(others)), largest=False)
-    return distances.mean(1).float(), nearest
+    rows, others = rows.double(), others.double()
+    squares = (rows * rows).sum(1, keepdim=True) + (others * others).sum(1) - 2 * rows @ others.T  # ONNX has no cdist
+    squares, nearest = squares.topk(min(_NEIGHBOURS, len(others)), largest=False)
+    return squares.float().clamp(min=0).sqrt().mean(1), nearest
 
 
 def _score(distances: Tensor, radii: Tensor) -> Tensor:
