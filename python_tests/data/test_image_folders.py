@@ -7,7 +7,7 @@ from PIL import Image
 
 from rotsym_ext.data.folders import load_labelled
 from rotsym_ext.data.listing import find_images
-from rotsym_ext.data.preprocessing import map_files
+from rotsym_ext.data.readers import map_ahead
 
 
 def save(path, shape=(16, 16), value=51):
@@ -34,7 +34,7 @@ def test_a_folder_as_people_keep_it(tmp_path):
         (tmp_path / name).write_text("clutter")
     (tmp_path / "tea" / "loop").symlink_to(tmp_path)
     with pytest.warns(UserWarning, match=r"outside the class folders.*overview\.png"):
-        data = load_labelled(tmp_path)
+        data = load_labelled(tmp_path, side=20)
     assert data.labels.tolist() == ["café noir", "café noir", "tea"]
     assert data.images.shape == (3, 3, 20, 20)
     np.testing.assert_allclose(data.images.mean((2, 3)), [[0.2] * 3, [1, 0, 0.2], [0.2] * 3], atol=1e-5)
@@ -126,15 +126,14 @@ def test_an_npz_that_cannot_be_used_names_the_cause(arrays, message, tmp_path):
         load_labelled(tmp_path / "a.npz")
 
 
-@pytest.mark.parametrize("size", [10, 10**6])
-def test_files_are_read_in_order_and_only_a_little_ahead(size, tmp_path):
-    paths, begun = [tmp_path / str(index) for index in range(500)], []
-    paths[0].write_bytes(bytes(size))
-    assert list(map_files(str, paths)) == list(map(str, paths))
-    results = map_files(begun.append, paths)
+@pytest.mark.parametrize("ahead", [0, 1, 64])
+def test_files_are_read_in_order_and_only_a_little_ahead(ahead):
+    items, begun = range(500), []
+    assert list(map_ahead(str, items, ahead)) == list(map(str, items))
+    results = map_ahead(begun.append, items, ahead)
     next(results)
     results.close()
-    assert len(begun) < 100
+    assert len(begun) <= ahead + 1
 
 
 def test_full_size_images_are_not_kept(tmp_path):

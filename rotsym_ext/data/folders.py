@@ -1,23 +1,19 @@
-"""Load a labelled set from a folder of classes or an .npz file."""
+"""Load a labelled set from folders of classes, tables and .npz files."""
 
-import re
-import unicodedata
+import math
+import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from ..files import StrPath
 from ..progress import track
-from .images import from_array, read_image
-from .listing import list_classes
-from .npz import read_npz
-from .preprocessing import MIN_SIDE, Fitted, Preprocessing, check_side, gather, map_files
-
-DEFAULT_SIDE = 64
-_SIZE_SAMPLES = 9
+from .entries import Entry, coordinate
+from .framing import OWN_SIDE, SMALL_SIDE, check_memory, choose_framing
+from .labels import known_labels, training_labels
+from .preprocessing import Preprocessing, check_side, fit_entries, gather, with_channel_order
+from .sources import Sources, as_paths, groups_of, labelled_entries
 
 
 @dataclass(frozen=True)
@@ -28,58 +24,57 @@ class LabelledImages:
     labels: np.ndarray
     groups: np.ndarray | None
     preprocessing: Preprocessing
-    names: Sequence[str] | None = None  # where each image came from
+    names: Sequence[str] | None = None  # each image's file, or an .npz with an index
+    places: np.ndarray | None = None  # (n, 3): each object's x, y and size in that file, and NaN where it has none
+    oversized: np.ndarray | None = None  # of a test set: the images that are far larger than any in training
+
+    def describe(self, row: int) -> str:
+        """An image's name, with its place if it is an object in a field."""
+        name = f"image {row}" if self.names is None else self.names[row]
+        if self.places is None or np.isnan(self.places[row, 0]):
+            return name
+        return f"{name} at x {coordinate(self.places[row, 0])}, y {coordinate(self.places[row, 1])}"
 
 
-def load_labelled(source: StrPath, *, side: int | None = None, group_pattern: str | None = None) -> LabelledImages:
-    """Load a folder with one sub-folder per class, or an .npz with `images`, `labels` and perhaps `groups`.
+def load_labelled(
+    source: Sources, side: int | None = None, group_pattern: str | None = None, *, max_side: int = OWN_SIDE
+) -> LabelledImages:
+    """Load one source or several: a folder with one sub-folder per class, a table, or an .npz.
 
-    `side` defaults to the images' usual longer side, up to 64 pixels. `group_pattern` is a regular expression that is
-    searched in each file's path below its class folder, and then in its name alone; its first group, or else the whole
-    match, names the group.
+    `side` defaults to what keeps the usual image at its own size, up to `max_side`, and less if the set would pass
+    1 GiB. `group_pattern` is a regular expression that is searched in each file's path below its class folder or table,
+    and then in its name alone; its first group, or else the whole match, names the group.
     """
-    source = Path(source)
-    if side is not None:
-        check_side(side)
-    if not source.exists():
-        raise FileNotFoundError(f"{source}: no such file or folder")
-    if source.is_dir():
-        classes = list_classes(source)
-        paths = [path for files in classes.values() for path in files]
-        labels, names = np.repeat(list(classes), list(map(len, classes.values()))), list(map(str, paths))
-        groups = None if group_pattern is None else _match_groups(source, paths, group_pattern)
-        side = side or _usual_side(map_files(_longer_side, paths[:: -(-len(paths) // _SIZE_SAMPLES)]))
-        fitted: Iterable[Fitted] = map_files(partial(Fitted.read, side=side), paths)
-    else:
-        if group_pattern is not None:
-            raise ValueError(f"{source}: an .npz has no file names to match; store an array named groups in it")
-        arrays, labels, groups = read_npz(source)
-        names = [f"{source}[{index}]" for index in range(len(arrays))]
-        side = side or _usual_side([max(from_array(arrays[0], names[0]).samples.shape[1:])])
-        fitted = (Fitted.of(from_array(array, name), name, side) for array, name in zip(arrays, names, strict=True))
-    images, preprocessing = gather(track(fitted, "Reading", len(labels)), names)
-    return LabelledImages(images, labels, groups, preprocessing, names)
+    check_side(max_side if side is None else side)
+    paths = as_paths(source)
+    entries = labelled_entries(paths, group_pattern, least_classes=2)
+    labels = training_labels(entries)
+    if (labels == labels[0]).all():
+        raise ValueError(f"{', '.join(map(str, paths))}: needs at least two classes, found only '{labels[0]}'")
+    channels = next((entry.channels for entry in entries if len(entry.files) > 1), ())
+    size = side or SMALL_SIDE
+    if bare := next((entry for entry in entries if entry.place and entry.place.size is None), None):
+        warnings.warn(f"{bare.origin}: with no size column, {size} pixels are cut around each object", stacklevel=2)
+    groups, framing = groups_of(entries, warn=True), choose_framing(entries, side, max_side, size)
+    fitted = track(fit_entries(with_channel_order(entries, channels), framing, size), "Reading", len(entries))
+    images, preprocessing = gather(fitted, [entry.title for entry in entries], framing)
+    return LabelledImages(images, labels, groups, replace(preprocessing, channel_names=channels), *_where(entries))
 
 
-def _match_groups(root: Path, paths: Sequence[Path], pattern: str) -> np.ndarray:
-    try:
-        expression = re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"the group pattern {pattern!r} is not a regular expression: {error}") from None
-    groups = []
-    for path in paths:
-        below = unicodedata.normalize("NFC", "/".join(path.relative_to(root).parts[1:]))
-        match = expression.search(below) or expression.search(below.rpartition("/")[2])
-        group = match and match.group(min(expression.groups, 1))
-        if not group:
-            raise ValueError(f"{path}: the group pattern {pattern!r} does not match this name")
-        groups.append(group)
-    return np.array(groups)
+def load_test(
+    source: Sources, preprocessing: Preprocessing, classes: Iterable[Any], group_pattern: str | None = None
+) -> LabelledImages:
+    """Load labelled sources as a model sees them: through its `preprocessing`, and with labels among its `classes`."""
+    entries = labelled_entries(source, group_pattern, least_classes=1)
+    labels = known_labels(entries, classes)
+    check_memory(len(entries), preprocessing.channels, preprocessing.side)
+    prepared = track(preprocessing.prepare_entries(entries), "Reading", len(entries))
+    images, oversized = preprocessing.stack(prepared, len(entries))
+    return LabelledImages(images, labels, groups_of(entries, warn=False), preprocessing, *_where(entries), oversized)
 
 
-def _longer_side(path: Path) -> int:
-    return max(read_image(path).samples.shape[1:])
-
-
-def _usual_side(sides: Iterable[int]) -> int:
-    return int(np.clip(np.median(list(sides)), MIN_SIDE, DEFAULT_SIDE))
+def _where(entries: Sequence[Entry]) -> tuple[list[str], np.ndarray | None]:
+    names = [entry.name for entry in entries]
+    if not any(entry.place for entry in entries):
+        return names, None
+    return names, np.array([entry.place or (math.nan,) * 3 for entry in entries], dtype=np.float64)

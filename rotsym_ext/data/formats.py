@@ -2,7 +2,10 @@
 
 import re
 
-SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".tif", ".tiff", ".webp")
+_PICTURE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".tif", ".tiff", ".webp")
+FITS_SUFFIXES = (".fit", ".fits", ".fits.gz", ".fts", ".fz")
+SUFFIXES = (*_PICTURE_SUFFIXES, *FITS_SUFFIXES, ".npy")
+FITS_SIGNATURE, NPY_SIGNATURE = b"SIMPLE  =", b"\x93NUMPY"
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 HEADER_BYTES = 348  # NIfTI's signature lies furthest in
 
@@ -11,7 +14,6 @@ _UNSUPPORTED = {
     "AVIF": (".avif", rb".{4}ftypavi[fs]"),
     "camera raw": (".arw .cr2 .cr3 .dng .nef .orf .raf .rw2", rb"II\*\0.{4}CR\x02\0|.{4}ftypcrx |FUJIFILMCCD|IIRO|IIU"),
     "DICOM": (".dcm .dicom", rb".{128}DICM"),
-    "FITS": (".fit .fits .fts .fz", rb"SIMPLE  ="),
     "Gatan DM": (".dm3 .dm4", None),
     "HDF5": (".h5 .hdf5 .ims", rb"\x89HDF\r\n"),
     "HEIC": (".heic .heif", rb".{4}ftyp(hei[cmsx]|hev[cx]|m[is]f1)"),
@@ -23,7 +25,6 @@ _UNSUPPORTED = {
     "NIfTI": (".nii", rb".{344}n\+1\0"),
     "Nikon ND2": (".nd2", rb"\xda\xce\xbe\x0a"),
     "NRRD": (".nrrd", rb"NRRD000"),
-    "NumPy": (".npy", rb"\x93NUMPY"),
     "Olympus": (".oib .oif .oir .vsi", rb"OLYMPUSRAWFORMAT"),
     "OpenEXR": (".exr", rb"v/1\x01"),
     "PDF": (".pdf", rb"%PDF-"),

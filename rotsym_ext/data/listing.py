@@ -11,13 +11,15 @@ from pathlib import Path
 from ..files import StrPath
 from ..outputs import is_output
 from .images import SUFFIXES, UNSUPPORTED_SUFFIXES
+from .labels import loose_name
+from .npy import may_be_image
+from .sheets import TABLE_SUFFIXES
 
 _CLUTTER = ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN")
 _TRAINING_SPLITS = {"train", "training"}
 _OTHER_SPLITS = {"test", "testing", "val", "valid", "validation"}
 _IMAGE_FOLDER = re.compile(r"(.*[ _-])?(images?|imgs?|raw|inputs?|originals?)")
 _MASK_FOLDER = re.compile(r"(.*[ _-])?(masks?|labels?|annotations?|segmentations?|ground[ _-]?truths?|gt)")
-_SYMBOL_LENGTH = 2  # in names this short, such as letters and genotypes, case carries meaning
 _KNOWN_TYPES = f"known types: {', '.join(SUFFIXES)}"
 
 
@@ -39,15 +41,18 @@ def find_images(paths: Iterable[StrPath]) -> Iterator[Path]:
     return chain.from_iterable(found)
 
 
-def list_classes(root: Path) -> dict[str, list[Path]]:
+def list_classes(root: Path, least: int) -> dict[str, list[Path]]:
     """The images of each class, in a folder with one sub-folder per class."""
     entries = _visible(root)
     for entry in filter(_is_dangling, entries):
         raise FileNotFoundError(f"{entry.path}: a link to {os.readlink(entry.path)}, which does not exist")
     folders = [Path(entry.path) for entry in entries if entry.is_dir() and not _holds_only_output(Path(entry.path))]
-    if len(folders) < 2:
+    if len(folders) < least:
         found = f"only {folders[0].name!r}" if folders else "none"
-        raise ValueError(f"{root}: needs one sub-folder for each of at least two classes, found {found}")
+        tables = [entry.path for entry in entries if entry.name.lower().endswith(TABLE_SUFFIXES)]
+        advice = f". If {tables[0]} has the labels, name that table" if tables else ""
+        classes_needed = "each of at least two classes" if least > 1 else "each class"
+        raise ValueError(f"{root}: needs one sub-folder for {classes_needed}, found {found}{advice}")
     _check_class_names(root, [folder.name for folder in folders])
     classes = {
         unicodedata.normalize("NFC", folder.name): _images_in(folder, "this class has no images")  # macOS parts accents
@@ -98,7 +103,8 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[os.DirEntry[st
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(SUFFIXES) and not entry.is_dir()
+    name = entry.name.lower()
+    return name.endswith(SUFFIXES) and not entry.is_dir() and (not name.endswith(".npy") or may_be_image(entry.path))
 
 
 def _is_dangling(entry: os.DirEntry[str]) -> bool:
@@ -122,8 +128,7 @@ def _check_class_names(root: Path, names: Sequence[str]) -> None:
         raise ValueError(f"{root}: its sub-folders are splits, not classes; name the one that holds the classes")
     seen: dict[str, str] = {}
     for name in names:
-        key = " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split())
-        if (other := seen.setdefault(key.casefold() if len(key) > _SYMBOL_LENGTH else key, name)) != name:
+        if (other := seen.setdefault(loose_name(name), name)) != name:
             raise ValueError(
                 f"{root}: the folders {other!r} and {name!r} differ only in case or spacing; "
                 "merge them if they are one class, or else rename one"

@@ -11,6 +11,7 @@ MAX_LENGTH = 1_000_000  # of one side. Decoders pay for each row, however short
 MAX_VALUES = 4 * MAX_PIXELS
 MAX_CHANNELS = 64
 LUMA = np.array([0.299, 0.587, 0.114])  # the weights of red, green and blue, as JPEG has them
+STACK_ADVICE = "save one plane or a projection of it, such as the maximum, or each plane in a file of its own"
 _LEAST_SIDE = 8
 ORIENTATION_TAG = 274
 # Both black and white drawings on a transparent ground stay visible on mid grey.
@@ -32,6 +33,8 @@ class Picture(NamedTuple):
     samples: np.ndarray
     full: int | None
     declared: int | None = None  # the largest value that the file says its samples can take, if below `full`
+    planes: str | None = None  # "depth", "time" or "channels" where the planes are known to be no colours
+    bottom_up: bool = False  # the file counts its rows from the bottom of the picture
 
     @property
     def pixels(self) -> np.ndarray:
@@ -63,7 +66,9 @@ def check_size(channels: int, height: int, width: int) -> None:
     if max(height, width) > MAX_LENGTH:
         raise UnusableError(f"{width}×{height} is past the limit of {MAX_LENGTH:,} pixels a side")
     if channels > MAX_CHANNELS:
-        raise UnusableError(f"{channels} channels are past the limit of {MAX_CHANNELS}")
+        raise UnusableError(
+            f"{channels} channels are past the limit of {MAX_CHANNELS}; if they are depth or time, {STACK_ADVICE}"
+        )
     if channels * height * width > MAX_VALUES:
         raise UnusableError(f"{channels} channels of {width}×{height} are past the limit of {MAX_VALUES:,} values")
 

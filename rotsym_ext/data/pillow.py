@@ -24,9 +24,8 @@ _STRIP_PIXELS = 2**18
 
 def read_with_pillow(path: StrPath, header: bytes = b"", page: int = 0) -> Picture:
     """`header` is the start of the file, and `page` chooses among a TIFF's."""
-    Image.preinit()  # the first five formats; to find any other, Pillow loads every plugin that it has
     bits = None
-    with Image.open(path, formats=("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "TIFF")) as image:
+    with _open(path) as image:
         if page:
             image.seek(page)
         check_size(1, image.height, image.width)
@@ -56,6 +55,16 @@ def read_with_pillow(path: StrPath, header: bytes = b"", page: int = 0) -> Pictu
     if deep_png and picture.full != 1:
         bits = _unstretched_bits(path, picture.samples)
     return finish(with_declared_bits(picture, bits), orientation)
+
+
+def pillow_shape(path: StrPath) -> tuple[int, ...]:
+    with _open(path) as image:
+        return 1 if Image.getmodebase(image.mode) == "L" else 3, image.height, image.width
+
+
+def _open(path: StrPath) -> Image.Image:
+    Image.preinit()  # the first five formats; to find any other, Pillow loads every plugin that it has
+    return Image.open(path, formats=("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "TIFF"))
 
 
 def _samples(image: Image.Image, mode: str) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 
 _STRIP_VALUES = 2**19  # a strip of an image stays in the cache while it is converted and filtered
 _BLOCK_LENGTH = 2**13  # longer axes have their taps in several blocks, each without its rows of zeros
+_FADE = 1 / 16  # of a square's side, over which an image's edge passes into the ground
 
 
 class _Block(NamedTuple):
@@ -17,25 +18,27 @@ class _Block(NamedTuple):
     taps: np.ndarray
 
 
-def fit_square(pixels: np.ndarray, side: int) -> np.ndarray:
+def fit_square(pixels: np.ndarray, side: int, span: float | None = None) -> np.ndarray:
     """Scale (C, H, W) until its longer side is `side`, and centre it on a square of its border's median.
 
     The result is float32, and no copy of the whole image is made on the way. Centring is exact to a fraction of a
     pixel, so the result commutes with quarter turns and mirrors. Resizing and then padding by whole pixels would not.
+
+    With a `span`, that many pixels make the side, and the image's edge fades into the ground around it.
     """
     channels, height, width = pixels.shape
-    if height == width == side:
+    longest = span or max(height, width)
+    if height == width == side == longest:
         return pixels.astype(np.float32, order="C")
     channel_step, row_step, column_step = map(abs, pixels.strides)
     if row_step < column_step:  # strips follow the order in memory
-        return fit_square(pixels.swapaxes(1, 2), side).swapaxes(1, 2).copy()
-    border = np.concatenate([pixels[:, 0], pixels[:, -1], pixels[..., 0], pixels[..., -1]], axis=1, dtype=np.float32)
-    ground = np.median(border, axis=1, overwrite_input=True)[:, None, None]
+        return fit_square(pixels.swapaxes(1, 2), side, span).swapaxes(1, 2).copy()
+    ground = border_median(pixels)
     order = (1, 2, 0) if channel_step < column_step else (1, 0, 2)
     rows = pixels.transpose(order)
     # Filtering only the differences from the ground keeps a plain image exactly plain.
     ground_row = np.broadcast_to(ground, pixels.shape).transpose(order)[0].copy()
-    down, across = _taps(height, side, max(height, width)), _taps(width, side, max(height, width))
+    down, across = (_taps(length, side, longest, span is not None) for length in (height, width))
     top, bottom = down[0].targets.start, down[-1].targets.stop  # the other rows of the square are ground
     count = max(_STRIP_VALUES // ground_row.size, 1)
     shrunk = np.zeros((bottom - top, ground_row.size), dtype=np.float32)
@@ -54,12 +57,26 @@ def fit_square(pixels: np.ndarray, side: int) -> np.ndarray:
     return square
 
 
-def source_position(position: float, side: int, length: int, longest: int) -> float:
-    """Where a row or column of the square lies along an axis of `length` pixels in the image that was fitted."""
+def border_median(pixels: np.ndarray) -> np.ndarray:
+    """float32 (C, 1, 1)."""
+    border = np.concatenate([pixels[:, 0], pixels[:, -1], pixels[..., 0], pixels[..., -1]], axis=1, dtype=np.float32)
+    return np.median(border, axis=1, overwrite_input=True)[:, None, None]
+
+
+def fade(distance: np.ndarray, side: float) -> np.ndarray:
+    """The weight of an image's edge against the ground, at a distance outside the image, on a square of this side."""
+    return np.clip(1 - distance / max(_FADE * side, 2), 0, 1)
+
+
+def source_position(position: float, side: int, length: int, longest: float) -> float:
+    """Where a row or column of the square lies along an axis of `length` pixels in the image that was fitted.
+
+    `longest` is the number of the image's pixels that the square's side covers.
+    """
     return (position - (side - 1) / 2) * (longest / side) + (length - 1) / 2
 
 
-def square_position(position: np.ndarray, side: int, length: int, longest: int) -> np.ndarray:
+def square_position(position: np.ndarray, side: int, length: int, longest: float) -> np.ndarray:
     """The inverse of `source_position`."""
     return (position - (length - 1) / 2) * (side / longest) + (side - 1) / 2
 
@@ -71,12 +88,15 @@ def _reach(taps: np.ndarray) -> slice:
 
 
 @functools.lru_cache(maxsize=4)
-def _taps(length: int, side: int, longest: int) -> list[_Block]:
+def _taps(length: int, side: int, longest: float, faded: bool) -> list[_Block]:
     """An anti-aliasing triangle filter, (side, length). Each row sums to the share of it that the image covers."""
     step = longest / side
     radius = max(step, 1)
     centres = (np.arange(side) - (side - 1) / 2) * step
     covered = np.clip((length / 2 - np.abs(centres)) / step + 0.5, 0, 1)
+    if faded:
+        edge = centres.clip(-(length - 1) / 2, (length - 1) / 2)
+        centres, covered = edge, fade(np.abs(centres - edge) / step, side)
     blocks, totals = [], np.zeros(side)
     for start in range(0, length, _BLOCK_LENGTH):
         sources = np.arange(start, min(start + _BLOCK_LENGTH, length)) - (length - 1) / 2

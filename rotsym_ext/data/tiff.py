@@ -26,8 +26,7 @@ _NODATA_ROUNDING = 5e-6  # of a number that was printed to six digits
 
 
 def read_tiff(path: StrPath) -> Picture:
-    # These three kinds of series would open the other files of a set.
-    with tifffile.TiffFile(path, is_ome=False, is_mmstack=False, is_ndtiff=False) as tiff:
+    with _open(path) as tiff:
         layout = find_layout(tiff)
         page = layout.key
         space = _colour_space(page)
@@ -45,7 +44,17 @@ def read_tiff(path: StrPath) -> Picture:
         picture = _in_colour(samples, _union(missing), space, layout)
         if alpha is not None:
             picture = flatten(picture, alpha, premultiplied=EXTRASAMPLE.ASSOCALPHA in page.extrasamples)
-        return finish(picture, page.tags.valueof(ORIENTATION_TAG))
+        return finish(picture, page.tags.valueof(ORIENTATION_TAG))._replace(planes=layout.stacked_along)
+
+
+def tiff_shape(path: StrPath) -> tuple[int, ...]:
+    with _open(path) as tiff:
+        return find_layout(tiff).shape
+
+
+def _open(path: StrPath) -> tifffile.TiffFile:
+    # These three kinds of series would open the other files of a set.
+    return tifffile.TiffFile(path, is_ome=False, is_mmstack=False, is_ndtiff=False)
 
 
 def _colour_space(page: tifffile.TiffPage) -> int:

@@ -8,13 +8,14 @@ import numpy as np
 import tifffile
 
 from .ome import OmeImage, own_images
-from .picture import UnusableError, channels_first, check_size
+from .picture import STACK_ADVICE, UnusableError, channels_first, check_size
 from .tiff_checks import check_chain, check_segments, check_tags
 
 Part = tifffile.TiffPage | tifffile.TiffPageSeries
 
 _SIDE_IMAGES = ("Label", "Macro", "Map", "Overview", "Thumbnail")  # as tifffile names a slide scanner's
 _ADVICE = "save each image, with its channels, in a file of its own"
+_STACK_AXES = {"Z": "depth", "T": "time"}
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,27 @@ class Layout:
     masks: list[tifffile.TiffPage]
     kind: str  # what declares the axes: tifffile's kind of series, "ome", or "generic" for nothing
     ome_bits: int | None = None
+    ome_axes: str = ""
 
     @property
     def key(self) -> tifffile.TiffPage:
         """The page whose tags describe the samples."""
         return self.parts[0].keyframe
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._arrange(np.broadcast_to(False, (len(self.parts), *self.parts[0].shape))).shape
+
+    @property
+    def stacked_along(self) -> str | None:
+        """Depth or time, if the file says that its planes are either."""
+        lengths = zip(self.parts[0].axes.upper(), self.parts[0].shape, strict=True)
+        axes = self.ome_axes or [axis for axis, length in lengths if length > 1]
+        return next((_STACK_AXES[axis] for axis in axes if axis in _STACK_AXES), None)
+
     def check(self) -> None:
         """Refuse, before anything is decoded, what is ambiguous, too large or not all there."""
-        check_size(*self._arrange(np.broadcast_to(False, (len(self.parts), *self.parts[0].shape))).shape)
+        check_size(*self.shape)
         for part in self.parts:
             check_tags(part.keyframe)
             check_segments(part.keyframe, part.pages if isinstance(part, tifffile.TiffPageSeries) else [part])
@@ -65,7 +78,7 @@ class Layout:
         kept = [(axis, length) for axis, length in named if length > 1 or axis in "YX"]
         axes, stack = "".join(axis for axis, _ in kept), stack.reshape([length for _, length in kept])
         if len(axes) > 3:
-            raise UnusableError(f"holds several images ({_axis_names(axes)}); {_ADVICE}")
+            raise _several_images(axes)
         if len(axes) < 2:
             raise UnusableError("holds a list of numbers, not an image")
         if axes == "QYX" and self.kind == "shaped":  # an array whose axes were not named
@@ -106,9 +119,9 @@ def _ome_layout(tiff: tifffile.TiffFile, images: list[OmeImage]) -> Layout:
     if len(images) > 1:
         raise UnusableError(f"holds several images (its OME-XML lists {len(images)}); {_ADVICE}")
     if len(images[0].axes) > 1:
-        raise UnusableError(f"holds several images ({_axis_names(images[0].axes)}); {_ADVICE}")
+        raise _several_images(images[0].axes)
     pages = _pages(tiff)
-    return Layout([pages[index] for index in images[0].pages], _masks(pages), "ome", images[0].bits)
+    return Layout([pages[index] for index in images[0].pages], _masks(pages), "ome", images[0].bits, images[0].axes)
 
 
 def _series_layout(tiff: tifffile.TiffFile) -> Layout | None:
@@ -171,6 +184,7 @@ def _description(part: Part) -> tuple[object, ...]:
     return part.shape, part.dtype, part.keyframe.bitspersample, part.keyframe.photometric
 
 
-def _axis_names(axes: str) -> str:
+def _several_images(axes: str) -> UnusableError:
     names = {**tifffile.TIFF.AXES_NAMES, "I": "page", "Q": "page", "S": "colour"}
-    return " × ".join(names.get(axis, axis) for axis in axes if axis not in "YX")
+    along = " × ".join(names.get(axis, axis) for axis in axes if axis not in "YX")
+    return UnusableError(f"holds several images ({along}); keep its channels, and {STACK_ADVICE}")

@@ -1,0 +1,171 @@
+"""List the images of folders, files, .npz files and tables, without reading them."""
+
+import functools
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..files import StrPath
+from ..outputs import is_output
+from .entries import Entry
+from .labels import unify_groups
+from .listing import find_images, list_classes
+from .npz import read_labelled_npz, read_npz_images
+from .sheets import TABLE_SUFFIXES
+from .tables import OwnTableError, read_table
+
+Sources = StrPath | Iterable[StrPath]
+
+_LEAST_FIELDS = 5  # with fewer, no fifth of them can be held out
+
+
+def as_paths(sources: Sources) -> list[Path]:
+    paths = list(map(Path, [sources] if isinstance(sources, str | os.PathLike) else sources))
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(f"{path}: no such file or folder")
+    return paths
+
+
+def find_entries(sources: Sources, on_error: Callable[[Exception], None] | None = None) -> list[Entry]:
+    """Every image of the sources, in order. Labels are not needed, and not read.
+
+    Among several sources, a table or .npz that cannot be read goes to `on_error`, as a damaged image would.
+    """
+    paths, entries = as_paths(sources), list[Entry]()
+    for path in paths:
+        if not (_is_table(path) or (path.suffix.lower() == ".npz" and path.is_file())):
+            entries += [Entry(str(file), (file,)) for file in find_images([path])]
+            continue
+        try:
+            entries += _table(path, False, len(paths)) if _is_table(path) else _arrays(path, read_npz_images(path))
+        except ValueError as error:
+            if on_error is None or len(paths) == 1:
+                raise
+            on_error(error)
+    return entries
+
+
+def labelled_entries(sources: Sources, group_pattern: str | None, least_classes: int) -> list[Entry]:
+    """The labelled images of the sources, each once. A folder that is the only source needs `least_classes`."""
+    paths, entries = as_paths(sources), list[Entry]()
+    pattern, matched = None if group_pattern is None else _compile(group_pattern), False
+    for path in paths:
+        if path.is_dir():
+            classes = list_classes(path, least_classes if len(paths) == 1 else 1)
+            found = [Entry(str(file), (file,), label) for label, files in classes.items() for file in files]
+        elif _is_table(path):
+            found = _table(path, True, len(paths))
+        elif is_output(path) and len(paths) > 1:
+            warnings.warn(f"{path}: left out, as rotsym wrote it", stacklevel=2)
+            continue
+        else:
+            found = _arrays(path, *read_labelled_npz(path))
+        if pattern and found and found[0].group is None:
+            found, matched = [entry._replace(group=_match_group(pattern, entry, path)) for entry in found], True
+        entries += found
+    if not entries:
+        raise ValueError("there is no labelled image: name a folder of classes, a table or an .npz file")
+    if pattern and not matched:
+        raise ValueError(f"{paths[0]}: gives its own groups, so the group pattern {group_pattern!r} would not be used")
+    return _without_repeats(entries)
+
+
+def groups_of(entries: Sequence[Entry], warn: bool) -> np.ndarray | None:
+    """Where no group is given, an object's is its field, and any other image is alone in its own."""
+    real = _real_paths()
+    fields = {real(entry) for entry in entries if entry.group is None and entry.place}
+    by_field = len(fields) + len({entry.group for entry in entries} - {None}) >= _LEAST_FIELDS
+    if fields and not by_field and warn:
+        warnings.warn(
+            f"the objects lie in only {len(fields)} field(s), too few to hold whole fields out: a measured error "
+            "holds for other objects of these fields, and may be higher in new ones. A group column sets the split",
+            stacklevel=3,
+        )
+    if not (fields and by_field) and all(entry.group is None for entry in entries):
+        return None
+    given = iter(unify_groups([entry.group for entry in entries if entry.group is not None]).tolist())
+    return np.array(
+        [
+            next(given) if entry.group is not None else real(entry) if by_field or not entry.place else entry.title
+            for entry in entries
+        ]
+    )
+
+
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir()
+
+
+def _table(path: Path, labelled: bool, sources: int) -> list[Entry]:
+    try:
+        return read_table(path, labelled)
+    except OwnTableError as error:
+        if sources == 1:
+            raise
+        warnings.warn(str(error), stacklevel=2)
+        return []
+
+
+def _arrays(
+    path: Path, images: np.ndarray, labels: np.ndarray | None = None, groups: np.ndarray | None = None
+) -> list[Entry]:
+    columns = ([None] * len(images) if values is None else values.tolist() for values in (labels, groups))
+    return [
+        Entry(f"{path}[{index}]", label=label, group=group, array=image)
+        for index, (image, label, group) in enumerate(zip(images, *columns, strict=True))
+    ]
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"the group pattern {pattern!r} is not a regular expression: {error}") from None
+
+
+def _match_group(pattern: re.Pattern[str], entry: Entry, source: Path) -> str:
+    if not entry.files:
+        raise ValueError(f"{source}: an .npz has no file names to match; store an array named groups in it")
+    root = source.parent if entry.origin else source
+    parts = entry.files[0].relative_to(root).parts if entry.files[0].is_relative_to(root) else entry.files[0].parts
+    # A table of files in class folders gets the groups that those folders would.
+    in_class_folder = len(parts) > 1 and (entry.origin is None or parts[0] == entry.label)
+    below = unicodedata.normalize("NFC", "/".join(parts[in_class_folder:]))
+    match = pattern.search(below) or pattern.search(below.rpartition("/")[2])
+    group = match and match.group(min(pattern.groups, 1))
+    if not group:
+        raise ValueError(f"{entry.title}: the group pattern {pattern.pattern!r} does not match this name")
+    return group
+
+
+def _real_paths() -> Callable[[Entry], str]:
+    """Names an entry's file the same way from any source. A link to a file counts as a copy of it."""
+    real_folder = functools.cache(os.path.realpath)
+
+    def real(entry: Entry) -> str:
+        folder, name = os.path.split(entry.name)
+        return os.path.join(real_folder(folder), name)
+
+    return real
+
+
+def _without_repeats(entries: list[Entry]) -> list[Entry]:
+    """One image under two labels stays twice, and is reported with the other conflicts between copies."""
+    real, kept, repeats = _real_paths(), dict[object, Entry](), []
+    for entry in entries:
+        key = real(entry), entry.files[1:], entry.place, str(entry.label)
+        if (first := kept.setdefault(key, entry)) is not entry:
+            repeats.append(entry)
+            if first.group is None:
+                kept[key] = first._replace(group=entry.group)
+    if repeats:
+        warnings.warn(
+            f"{len(repeats):,} image(s) are listed again and used only once, such as {repeats[0].title}", stacklevel=4
+        )
+    return list(kept.values())
