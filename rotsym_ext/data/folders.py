@@ -13,7 +13,9 @@ from .entries import Entry, coordinate
 from .framing import OWN_SIDE, SMALL_SIDE, check_memory, choose_framing
 from .labels import known_labels, training_labels
 from .preprocessing import Preprocessing, check_side, fit_entries, gather, with_channel_order
+from .resize import fit_square
 from .sources import Sources, as_paths, groups_of, labelled_entries
+from .value_range import Extremes, ValueRange
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class LabelledImages:
     names: Sequence[str] | None = None  # each image's file, or an .npz with an index
     places: np.ndarray | None = None  # (n, 3): each object's x, y and size in that file, and NaN where it has none
     oversized: np.ndarray | None = None  # of a test set: the images that are far larger than any in training
+    default_side: bool = False  # no side was asked for
 
     def describe(self, row: int) -> str:
         """An image's name, with its place if it is an object in a field."""
@@ -34,6 +37,16 @@ class LabelledImages:
         if self.places is None or np.isnan(self.places[row, 0]):
             return name
         return f"{name} at x {coordinate(self.places[row, 0])}, y {coordinate(self.places[row, 1])}"
+
+    def small(self) -> "LabelledImages":
+        """At up to 64 pixels unless a side was asked for: for a classifier that does not choose its own resolution."""
+        preprocessing = self.preprocessing
+        if not self.default_side or preprocessing.side <= SMALL_SIDE:
+            return self
+        images = np.stack([fit_square(image, SMALL_SIDE) for image in self.images])
+        values = ValueRange.of(Extremes.in_batches(images), preprocessing.values.encoding)
+        preprocessing = replace(preprocessing, side=SMALL_SIDE, first_side=preprocessing.side, values=values)
+        return replace(self, images=images, preprocessing=preprocessing)
 
 
 def load_labelled(
@@ -58,7 +71,8 @@ def load_labelled(
     groups, framing = groups_of(entries, warn=True), choose_framing(entries, side, max_side, size)
     fitted = track(fit_entries(with_channel_order(entries, channels), framing, size), "Reading", len(entries))
     images, preprocessing = gather(fitted, [entry.title for entry in entries], framing)
-    return LabelledImages(images, labels, groups, replace(preprocessing, channel_names=channels), *_where(entries))
+    preprocessing = replace(preprocessing, channel_names=channels)
+    return LabelledImages(images, labels, groups, preprocessing, *_where(entries), default_side=side is None)
 
 
 def load_test(

@@ -27,7 +27,7 @@ class Framing(NamedTuple):
     """The fields of `Preprocessing` that place an image on the square."""
 
     side: int
-    usual: int
+    usual: int | None
     full_size: int | None = None
     size_power: float = 0.0
 

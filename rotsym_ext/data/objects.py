@@ -19,7 +19,7 @@ def window(size: float) -> int:
 def cut(field: Picture, place: Place, size: float) -> Picture:
     """The square of whole pixels that is nearest to `size` around `place`.
 
-    Beyond the field's border it fades to the median of its own border, so the object stays centred and no edge is drawn.
+    Beyond the field it fades to the median of its own border, so the object stays centred and no edge is drawn.
     """
     channels, height, width = field.samples.shape
     if not (-_MARGIN <= place.x <= width - 1 + _MARGIN and -_MARGIN <= place.y <= height - 1 + _MARGIN):

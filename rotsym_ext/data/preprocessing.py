@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -44,7 +44,7 @@ class Fitted:
     planes: str | None
 
     @classmethod
-    def of(cls, picture: Picture, name: str, framing: "Framing | Preprocessing | None") -> "Fitted":
+    def of(cls, picture: Picture, name: str, framing: Framing | None) -> "Fitted":
         """Without a `framing`, the picture keeps its size."""
         samples, longer = picture.samples, max(picture.samples.shape[1:])
         if framing is not None:
@@ -64,8 +64,9 @@ class Preprocessing:
 
     `longest` and `usual` are the largest and the median longer side of the training images, if known. Where those
     varied, an image fills the share (its longer side / `full_size`) ** `size_power` of the square's side, up to all.
-    `channel_names` are the columns of a table that kept the channels in separate files. A model that takes rectangles,
-    as one fitted on arrays may, has their shorter side in `height`, and its files are not resized.
+    `channel_names` are the columns of a table that kept the channels in separate files. `first_side` is that of a
+    larger square, if the training images were shrunk from one. A model that takes rectangles, as one fitted on arrays
+    may, has their shorter side in `height`, and its files are not resized.
     """
 
     side: int
@@ -77,9 +78,11 @@ class Preprocessing:
     full_size: int | None = None
     size_power: float = 0.0
     channel_names: tuple[str, ...] = ()
+    first_side: int | None = None
 
     def __post_init__(self) -> None:
         check_side(self.side)
+        check_side(self.first_side or self.side)
         if not 1 <= self.channels <= MAX_CHANNELS:
             raise ValueError(f"no images have {self.channels} channels")
         object.__setattr__(self, "channel_names", tuple(self.channel_names))  # JSON gives a list
@@ -125,9 +128,10 @@ class Preprocessing:
             if sorted((height, width)) != [self.height, self.side]:
                 raise ValueError(f"{name}: is {width}×{height}, but this model takes only {self.side}×{self.height}")
             picture = picture._replace(samples=np.rot90(picture.samples, int(height > width), (1, 2)))
-        image = Fitted.of(picture, name, None if self.height else self)
+        framing = Framing(self.first_side or self.side, self.usual, self.full_size, self.size_power)
+        image = Fitted.of(picture, name, None if self.height else framing)
         pixels = _with_channels(image, self.channels, _TRAINING, colours=not self.channel_names)
-        return Fitted(name, pixels, image.encoding, image.longer_side, image.planes)
+        return replace(image, pixels=fit_square(pixels, self.side) if self.first_side else pixels)
 
     def _on_scale(self, batch: dict[int, Fitted | Exception]) -> Iterator[tuple[int, Prepared | Exception]]:
         """A field has one scale, so the factor that suits most of its objects serves the bright and empty ones too."""

@@ -97,7 +97,7 @@ def _text(path: Path, stack: ExitStack) -> Sheet:
         raise _past_limit(path, f"{MAX_TEXT_BYTES >> 30} GiB")
     with open(path, "rb") as binary:
         feeds = returns = 0
-        while block := binary.read(2**22):
+        while block := binary.read(2**20):
             feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
             if max(feeds, returns) > MAX_ROWS:
                 raise _past_limit(path, f"{MAX_ROWS:,} rows")
@@ -105,7 +105,7 @@ def _text(path: Path, stack: ExitStack) -> Sheet:
     file = stack.enter_context(open(path, encoding="utf-8-sig", errors="surrogateescape", newline=""))  # noqa: SIM115
     head = list(islice(iter(lambda: file.readline(_HEAD_CHARACTERS), ""), _HEADER_ROWS))
     found = [_find_header(_cells_by_line(head, delimiter)) for delimiter in _DELIMITERS]
-    (count, index, header), delimiter = max(zip(found, _DELIMITERS, strict=True), key=lambda pair: pair[0][:2])
+    (count, index, _), delimiter = max(zip(found, _DELIMITERS, strict=True), key=lambda pair: pair[0][:2])
     if not count:
         raise _no_header(path, ", part the cells with commas, semicolons or tabs, and save it as UTF-8")
     file.seek(0)
