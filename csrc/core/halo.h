@@ -6,8 +6,8 @@
 
 namespace rotsym {
 
-// Maps a box of the last map to the outputs of an earlier layer that it depends on: every later layer's `reads`,
-// composed.
+// Maps a box of the last map to the outputs of an earlier layer that it depends on: every later layer's
+// `input_span`, composed. Those outputs are pooled ones, and `Layer::unpooled` gives their windows.
 struct Halo {
   int stride, before, after;
   Size limit;  // the end of what the whole last map depends on
@@ -28,7 +28,7 @@ ROTSYM_SHARED inline Box argmax_candidates(const Canvas& canvas, const View& vie
                                            const Box& tile) {
   const Box outputs{halo.unclipped(tile.rows), halo.unclipped(tile.cols)};
   if (canvas.edge || !outputs.rows.within(halo.limit.rows) || !outputs.cols.within(halo.limit.cols)) return tile;
-  const Span rows = first.reads(outputs.rows), cols = first.reads(outputs.cols);
+  const Span rows = first.input_span(outputs.rows), cols = first.input_span(outputs.cols);
   if (!rows.within(canvas.rows) || !cols.within(canvas.cols)) return tile;
   if (!canvas.misses(view, rows, cols)) return tile;
   return {{tile.rows.begin, tile.rows.begin + 1}, {tile.cols.begin, tile.cols.begin + 1}};

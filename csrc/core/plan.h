@@ -21,7 +21,7 @@ struct Plan {
   int groups, heads, bound;   // heads of one group
   bool per_view;
   Output output;
-  std::vector<Size> maps;  // maps[0] is the canvas, and maps[l + 1] the output of layer l
+  std::vector<Size> maps;  // maps[0] is the canvas, and maps[l + 1] the output of layer l, after its pooling
 
   Plan(Canvas canvas, std::vector<View> views, std::vector<Layer> layers, int groups, int heads, int bound,
        bool per_view, Output output = Output::kMaximum)
@@ -40,11 +40,18 @@ struct Plan {
 
   int depth() const { return static_cast<int>(layers.size()); }
   int view_count() const { return static_cast<int>(views.size()); }
-  // The readout, seen as a convolution without bias or ReLU.
+  // The readout, seen as a convolution without bias or activation.
   Layer readout() const { return {layers.back().outputs, heads, 1, 1}; }
   // Layer depth() is the readout.
   Layer layer(int l) const { return l < depth() ? layers[l] : readout(); }
-  // The positions of the last map that compete  for the maximum.
+  // How many layers lead up to the last max-pooling. Their rounding decides which value of a window is the first
+  // of its equals.
+  int max_pooled_depth() const {
+    int count = depth();
+    while (count > 0 && layers[count - 1].pool != Pool::kMax) --count;
+    return count;
+  }
+  // The positions of the last map that compete for the maximum.
   Span scored_rows() const { return {bound, maps.back().rows - bound}; }
   Span scored_cols() const { return {bound, maps.back().cols - bound}; }
   Box scored() const { return {scored_rows(), scored_cols()}; }
@@ -63,11 +70,11 @@ struct Plan {
     Halo halo{1, 0, 0, maps.back()};
     for (int later = depth() - 1; later > l; --later) {
       const Layer& layer = layers[later];
-      const int64_t stride = layer.stride;
+      const int64_t step = layer.step();
       const Box read = layer.input_box({{0, halo.limit.rows}, {0, halo.limit.cols}}).clipped(maps[later]);
-      halo = {capped(halo.stride * stride),
-              capped(halo.before * stride + layer.before()),
-              capped(halo.after * stride + layer.kernel / 2),
+      halo = {capped(halo.stride * step),
+              capped(halo.before * step + layer.before()),
+              capped(halo.after * step + layer.input_span({0, 1}).end - 1),
               {read.rows.end, read.cols.end}};
     }
     return halo;
@@ -75,8 +82,8 @@ struct Plan {
 
   // The size of layer l's input for a tile of its output, capped at `most_maps` times the input map.
   Size input_tile(int l, Size output, int most_maps = 1) const {
-    return {std::min(layers[l].reads({0, output.rows}).size(), most_maps * maps[l].rows),
-            std::min(layers[l].reads({0, output.cols}).size(), most_maps * maps[l].cols)};
+    return {std::min(layers[l].input_span({0, output.rows}).size(), most_maps * maps[l].rows),
+            std::min(layers[l].input_span({0, output.cols}).size(), most_maps * maps[l].cols)};
   }
 };
 

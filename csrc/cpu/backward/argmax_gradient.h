@@ -56,6 +56,7 @@ class ArgmaxGradient {
         sparse_(tiling.sparse()),
         lane_winners_(lane_winners),
         layer_(plan.layers.back()),
+        area_(layer_.window() * layer_.window()),
         network_(network),
         readout_(plan, network, scratch),
         interrupt_(network.interrupt),
@@ -68,22 +69,23 @@ class ArgmaxGradient {
     band_ = static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(int64_t{rows} * kWantedSlots * kLanes, pixels), rows));
     const int kept = static_cast<int>(std::min<int64_t>(pixels / kLanes + ceil_div(rows, band_), kKeptSlots));
     const int batch = std::min(kept, kBatchSlots);
-    patches_ = RowBuffer(scratch, layer_.reads({0, 1}), {0, kept * layer_.kernel}, layer_.inputs);
-    patch_grads_ = RowBuffer(scratch, patches_.rows, {0, batch * layer_.kernel}, layer_.inputs);
-    map_ = RowBuffer(scratch, {0, 1}, {0, kept}, layer_.outputs);
-    grad_ = RowBuffer(scratch, {0, 1}, {0, kept}, layer_.outputs);
+    patches_ = RowBuffer(scratch, layer_.reads({0, 1}), {0, kept * area_ * layer_.kernel}, layer_.inputs);
+    patch_grads_ = RowBuffer(scratch, patches_.rows, {0, batch * area_ * layer_.kernel}, layer_.inputs);
+    map_ = RowBuffer(scratch, {0, 1}, {0, kept * area_}, layer_.outputs);
+    grad_ = RowBuffer(scratch, {0, 1}, {0, kept * area_}, layer_.outputs);
+    if (layer_.pools()) pooled_ = RowBuffer(scratch, {0, 2}, {0, 1}, layer_.outputs);
     epilogue_ = EpilogueBackward(scratch, layer_);
   }
 
   int top() const { return top_; }
-  int lead() const { return sparse_ ? layer_.reads({0, band_}).size() - 1 : 0; }
+  int lead() const { return sparse_ ? layer_.input_span({0, band_}).size() - 1 : 0; }
 
   void row(int y, RowPipeline& pipeline, const RowBuffer& grad) {
     reach(y + 1, pipeline, grad);
     if (sparse_) {
-      while (next_ != end_ && next_->row < layer_.readers({y, y + 1}).end) {
+      while (next_ != end_ && next_->row < layer_.output_span({y, y + 1}).end) {
         run_batch(pipeline, grad);
-        interrupt_.after(kBatchSlots * layer_.weights());
+        interrupt_.after(kBatchSlots * area_ * layer_.weights());
       }
       return;
     }
@@ -109,8 +111,8 @@ class ArgmaxGradient {
   }
 
  private:
-  // A slot is one pixel of the im2col row: it holds a winning pixel in each lane, from any of the bundle's tiles. A
-  // batch of slots is one GEMM.
+  // A slot is one pixel of the im2col row, or four for a pooling window. It holds a winning pixel in each lane, from
+  // any of the bundle's tiles. A batch of slots is one GEMM.
   static constexpr int kWantedSlots = kLanes > 1 ? 3 : 8, kBatchSlots = 2 * kWantedSlots, kKeptSlots = 32;
 
   // Advances the pipeline to row `end`, and zeroes the gradient up to there.
@@ -120,62 +122,82 @@ class ArgmaxGradient {
     for (; zeroed_ < end; ++zeroed_) grad.zero(zeroed_, grad.cols);
   }
 
-  ConvColumns slots(int first, int count) const { return {count, first, first * layer_.kernel, layer_.kernel}; }
+  ConvColumns slots(int first, int count) const {
+    return {count * area_, first * area_, first * area_ * layer_.kernel, layer_.kernel};
+  }
 
   // Runs the last layer, forward and backward, on the next batch of winners.
   void run_batch(RowPipeline& pipeline, const RowBuffer& grad) {
     // 1. Choose the batch.
     const LaneWinner* const first = next_;
-    const int most = patch_grads_.cols.size() / layer_.kernel * kLanes;
+    const int most = patch_grads_.cols.size() / (area_ * layer_.kernel) * kLanes;
     int pixels = 0;
     for (; next_ != end_ && next_->row < first->row + band_ && pixels + next_->first_at_pixel <= most; ++next_)
       pixels += next_->first_at_pixel;
     const int count = ceil_div(pixels, kLanes);
-    if (used_ + count > map_.cols.size()) flush_wgrad();
+    if ((used_ + count) * area_ > map_.cols.size()) flush_wgrad();
     const ConvColumns columns = slots(std::exchange(used_, used_ + count), count);
-    reach(layer_.reads({first->row, next_[-1].row + 1}).end, pipeline, grad);
+    const Span outputs{columns.first_out, used_ * area_};
+    reach(layer_.input_span({first->row, next_[-1].row + 1}).end, pipeline, grad);
 
     // 2. im2col, and the forward GEMM.
     for (int y = patches_.rows.begin; y < patches_.rows.end; ++y)
-      patches_.zero(y, {columns.first_in, used_ * layer_.kernel});
+      patches_.zero(y, {columns.first_in, outputs.end * layer_.kernel});
     for_each_value(first, pipeline.pixels(top_), patches_, columns.first_out,
                    [](Real& map, Real& patch) { patch = map; });
     network_.layers[top_].direct->row(patches_, 0, columns, map_.at(0, columns.first_out));
 
-    // 3. Backward through the readout and the epilogue.
-    grad_.zero(0, {columns.first_out, used_});
+    // 3. Backward through the readout, the pooling and the epilogue.
+    grad_.zero(0, outputs);
     const LaneWinner* winner = first;
-    for (int slot = columns.first_out; slot < used_; ++slot) {
+    for (int x = outputs.begin; x < outputs.end; x += area_) {
       in_slot_.clear();
       for (int lane = -1; winner != next_ && lane + winner->first_at_pixel < kLanes; ++winner) {
         lane += winner->first_at_pixel;
         in_slot_.emplace_back(*winner).lane = lane;
       }
-      readout_.run(in_slot_.data(), in_slot_.data() + in_slot_.size(), map_.at(0, slot), grad_.at(0, slot));
+      read_out_slot(x);
     }
-    epilogue_.row(map_, grad_, 0, {columns.first_out, used_});
+    epilogue_.row(map_, grad_, 0, outputs);
 
     // 4. dgrad, and col2im.
     if (!network_.layers[top_].dgrad) return;
     for (int y = patches_.rows.begin; y < patches_.rows.end; ++y)
-      network_.layers[top_].dgrad->row(grad_, {count, columns.first_out, 0, layer_.kernel}, y, patch_grads_,
+      network_.layers[top_].dgrad->row(grad_, {columns.count, columns.first_out, 0, layer_.kernel}, y, patch_grads_,
                                        StoreMode::kOverwrite);
     for_each_value(first, grad, patch_grads_, 0, [](Real& map, Real& patch) { map += patch; });
   }
 
-  // Calls visit(value in `map`, value in its slot of `patches`) for each value of the batch's patches.
+  // Gives the gradient of the slot that starts at pixel x, whose winners are `in_slot_`.
+  void read_out_slot(int x) {
+    const LaneWinner *const first = in_slot_.data(), *const end = first + in_slot_.size();
+    if (!layer_.pools()) return readout_.run(first, end, map_.at(0, x), grad_.at(0, x));
+    const Windows window{map_.at(0, x), map_.at(0, x + 2)};
+    Vec *const value = pooled_.at(0, 0), *const grad = pooled_.at(1, 0);
+    pool_row(layer_, window, 1, value);
+    pooled_.zero(1, {0, 1});
+    readout_.run(first, end, value, grad);
+    pool_row_backward(layer_, window, 1, grad, {grad_.at(0, x), grad_.at(0, x + 2)});
+  }
+
+  // Calls visit(value in `map`, value in its slot of `patches`) for each value of the batch's patches. They
+  // start at pixel x of the im2col row.
   template <class Visit>
-  void for_each_value(const LaneWinner* winner, const RowBuffer& map, const RowBuffer& patches, int first_slot,
+  void for_each_value(const LaneWinner* winner, const RowBuffer& map, const RowBuffer& patches, int x,
                       Visit visit) const {
     const int run = layer_.kernel * layer_.inputs;
-    for (int pixel = first_slot * kLanes; winner != next_; ++winner) {
+    for (int pixel = 0; winner != next_; ++winner) {
       if (!winner->first_at_pixel) continue;
-      const int top = winner->row * layer_.stride, left = layer_.reads({winner->col, winner->col + 1}).begin;
-      const Span rows = patches.rows.clipped(map.rows.shifted(-top));
-      for (int y = rows.begin; y < rows.end; ++y) {
-        Real* __restrict from = &lane_of(map.at(top + y, left), winner->lane);
-        Real* __restrict patch = &lane_of(patches.at(y, pixel / kLanes * layer_.kernel), pixel % kLanes);
-        for (int i = 0; i < run; ++i) visit(from[i * kLanes], patch[i * kLanes]);
+      for (int corner = 0; corner < area_; ++corner) {
+        const int top = winner->row * layer_.step() + corner / 2 * layer_.stride;
+        const int left = winner->col * layer_.step() + corner % 2 * layer_.stride - layer_.before();
+        const int column = (x + pixel / kLanes * area_ + corner) * layer_.kernel;
+        const Span rows = patches.rows.clipped(map.rows.shifted(-top));
+        for (int y = rows.begin; y < rows.end; ++y) {
+          Real* __restrict from = &lane_of(map.at(top + y, left), winner->lane);
+          Real* __restrict patch = &lane_of(patches.at(y, column), pixel % kLanes);
+          for (int i = 0; i < run; ++i) visit(from[i * kLanes], patch[i * kLanes]);
+        }
       }
       ++pixel;
     }
@@ -191,6 +213,7 @@ class ArgmaxGradient {
   const bool sparse_;
   const OutputGradient& lane_winners_;
   const Layer layer_;
+  const int area_;  // of its pooling window
   const BackwardLayers& network_;
   const ReadoutBackward readout_;
   InterruptCheck interrupt_;
@@ -200,6 +223,7 @@ class ArgmaxGradient {
   int band_ = 1;  // the most rows of the last map in a batch
   int used_ = 0;  // the slots that wait for wgrad
   RowBuffer patches_, patch_grads_, map_, grad_;
+  RowBuffer pooled_;  // one slot's pooled pixel, and below it its gradient
   EpilogueBackward epilogue_;
   std::vector<LaneWinner> in_slot_;
 };

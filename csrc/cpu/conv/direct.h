@@ -31,23 +31,26 @@ ROTSYM_INLINE GemmArgs row_gemm_args(const Layer& layer, const RowBuffer& in, in
 class DirectConvolution {
  public:
   DirectConvolution(const LayerTensors& p, const Matrices& hwio)
-      : layer_(p.layer), filter_(hwio), bias_(p.padded_bias()) {}
+      : layer_(p.layer), filter_(hwio), bias_(p.padded_bias()), epilogue_(p.layer) {}
 
+  // Writes unpooled row y.
   ROTSYM_INLINE void row(const RowBuffer& in, int y, ConvColumns cols, Vec* out) const {
     const Vec* rows[kMaxKernel];
     GemmArgs args = row_gemm_args(layer_, in, y, cols, rows);
     if (!bias_.empty()) {  // the readout has no bias and no activation
       args.bias = bias_.data();
       args.mode = StoreMode::kEpilogue;
-      args.epilogue = Epilogue(layer_);
+      args.epilogue = epilogue_;
     }
     gemm(filter_, args, cols.count, out);
+    epilogue_.leak(out, static_cast<ptrdiff_t>(cols.count) * layer_.outputs);
   }
 
  private:
   Layer layer_;
   PackedFilter filter_;
   std::vector<Real> bias_;
+  Epilogue epilogue_;
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

@@ -10,24 +10,44 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// Winograd's guards rely on two properties of ReLU: its result is not negative (`input_transform<false>`), and it
-// enlarges no error (`ErrorBound`).
+// A leaky ReLU, in two steps. Kernels apply `clamp` as they store their sums, which is all that a ReLU needs. `leak`
+// is a second pass over those values, so a slope costs the microkernels neither time nor instances.
+//
+// Winograd's guards rely on a slope in [0, 1], which enlarges no error (`ErrorBound`).
 class Epilogue {
  public:
   Epilogue() = default;
-  // Every layer ends in a ReLU, so there is no option to read.
-  explicit Epilogue(const Layer&) {}
+  explicit Epilogue(const Layer& layer) : slope_(static_cast<Real>(layer.slope)), floor_(is_relu() ? 0 : -kInfinity) {}
+
+  // Whether no result is negative.
+  bool is_relu() const { return slope_ == 0; }
 
   // `sum` includes the bias. T is Real or Register. A NaN stays a NaN.
   template <class T>
-  ROTSYM_INLINE T forward(T sum) const {
-    return larger(T{}, sum);
+  ROTSYM_INLINE T clamp(T sum) const {
+    return larger(floor_ - T{}, sum);
   }
 
-  // The gradient of `sum`, from the result of `forward` and its gradient. As in torch, a NaN passes the gradient.
-  ROTSYM_INLINE Register backward(Register activation, Register grad) const {
-    return activation <= 0 ? Register{} : grad;
+  void leak(Vec* values, ptrdiff_t count) const {
+    if (is_relu() || slope_ == 1) return;
+    for_each_register(1, count, [=, slope = slope_](ptrdiff_t, ptrdiff_t i, auto store) ROTSYM_INLINED {
+      const Register sum = load(values + i);
+      store(values + i, larger(slope * sum, sum));
+    });
   }
+
+  // Calls body(backward), where backward(activation, its gradient) is the gradient of the sum. As in torch, a NaN
+  // counts as positive under a ReLU, and as negative under a slope.
+  template <class Body>
+  ROTSYM_INLINE void with_backward(Body body) const {
+    if (is_relu())
+      body([](Register value, Register grad) ROTSYM_INLINED { return value <= 0 ? Register{} : grad; });
+    else
+      body([slope = slope_](Register value, Register grad) ROTSYM_INLINED { return value > 0 ? grad : slope * grad; });
+  }
+
+ private:
+  Real slope_ = 0, floor_ = 0;
 };
 
 // One layer's epilogue backward over a bundle, fused with the reduction for the bias gradient.
@@ -41,13 +61,32 @@ class EpilogueBackward {
     std::fill_n(sums_, 2 * padded, Vec{});
   }
 
-  // Turns row y of `grad`, in place, from the gradient of the layer's output `map` into that of its sums.
+  // Turns row y of `grad`, in place, from the gradient of the activations `map` into that of their sums.
   void row(const RowBuffer& map, const RowBuffer& grad, int y, Span cols) const {
-    const ptrdiff_t channels = channels_, end = cols.size() * channels;
     const Vec* const values = map.at(y, cols.begin);
     Vec* const grads = grad.at(y, cols.begin);
-    const auto backward = [=, epilogue = epilogue_](ptrdiff_t i)
-                              ROTSYM_INLINED { return epilogue.backward(load(values + i), load(grads + i)); };
+    epilogue_.with_backward([&](auto backward) ROTSYM_INLINED {
+      reduce(grads, cols.size(),
+             [=](ptrdiff_t i) ROTSYM_INLINED { return backward(load(values + i), load(grads + i)); });
+    });
+  }
+
+  void add_bias_gradient(Real* bias_grad) const {
+    for (int c = 0; c < channels_; ++c) bias_grad[c] += sum(sums_[c]);
+  }
+
+  // The squared norm of each channel's gradient so far, for winograd_guards.h.
+  std::vector<double> squares() const {
+    std::vector<double> norms(channels_);
+    for (int c = 0; c < channels_; ++c) norms[c] = sum(squares_[c]);
+    return norms;
+  }
+
+ private:
+  // Sets each grads[i] to backward(i), and adds it to its channel's sums.
+  template <class Backward>
+  ROTSYM_INLINE void reduce(Vec* grads, int pixels, Backward backward) const {
+    const ptrdiff_t channels = channels_, end = pixels * channels;
     // 1. In the one-lane layout the elementwise part is a pass of its own, which fills registers at any channel count.
     if constexpr (kLanes == 1)
       for_each_register(1, end,
@@ -66,18 +105,6 @@ class EpilogueBackward {
     }
   }
 
-  void add_bias_gradient(Real* bias_grad) const {
-    for (int c = 0; c < channels_; ++c) bias_grad[c] += sum(sums_[c]);
-  }
-
-  // The squared norm of each channel's gradient so far, for winograd_guards.h.
-  std::vector<double> squares() const {
-    std::vector<double> norms(channels_);
-    for (int c = 0; c < channels_; ++c) norms[c] = sum(squares_[c]);
-    return norms;
-  }
-
- private:
   Epilogue epilogue_;
   int channels_ = 0;
   Vec *sums_ = nullptr, *squares_ = nullptr;  // per channel, not yet reduced over the lanes

@@ -131,7 +131,7 @@ struct GemmMicrokernel : GemmLimits {
         store_accumulators(acc, outputs, out, out_step, [](Register x, Register) { return x; });
       else if (args.mode == StoreMode::kEpilogue)
         store_accumulators(acc, outputs, out, out_step,
-                           [epilogue = args.epilogue](Register x, Register) { return epilogue.forward(x); });
+                           [epilogue = args.epilogue](Register x, Register) { return epilogue.clamp(x); });
       else
         store_accumulators(acc, outputs, out, out_step, [](Register x, Register old) { return old + x; });
     }
@@ -189,7 +189,7 @@ struct DotMicrokernel : GemmLimits {
     if (args.mode == StoreMode::kOverwrite)
       write([](Real x, int) { return x; });
     else if (args.mode == StoreMode::kEpilogue)
-      write([&](Real x, int o) { return args.epilogue.forward(x + bias[o]); });
+      write([&](Real x, int o) { return args.epilogue.clamp(x + bias[o]); });
     else
       write([&](Real x, int o) { return out[o] + x; });
   }

@@ -16,7 +16,7 @@ constexpr Real kLeastSquare = sizeof(Real) == 4 ? 0x1p-62 : 0x1p-510;
 struct PackedLayer {
   struct Formats {
     bool direct, winograd;
-    bool dgrad;  // also for dgrad, by whichever of those two algorithms is set
+    bool dgrad;  // also for dgrad: by Winograd's method if that is set, and else directly
     bool gains;
   };
 
@@ -34,7 +34,7 @@ struct PackedLayer {
     const Matrices hwio = p.to_hwio(scratch);
     if (wanted.gains) sum_squares(p, hwio);
     if (wanted.direct) direct.emplace(p, hwio);
-    if (wanted.direct && wanted.dgrad) dgrad.emplace(p.layer, hwio);
+    if (wanted.dgrad && !wanted.winograd) dgrad.emplace(p.layer, hwio);
     if (!wanted.winograd) return;
     const std::vector<Matrices> points = WinogradShape(p.layer).filter_transform(hwio, scratch);
     winograd.emplace(p, points);
@@ -63,9 +63,12 @@ class PackedWeights {
       : layer_count_(plan.depth() + 1), layers_(static_cast<size_t>(plan.groups) * layer_count_) {
     double weights = 0;
     for (const Layer& layer : plan.layers) weights += plan.groups * static_cast<double>(layer.weights());
+    const int max_pooled = plan.max_pooled_depth();
     threads.worth(weights).for_each(layers_.size(), [&](int64_t i) {
       const int l = static_cast<int>(i % layer_count_);
-      layers_[i].pack(LayerTensors(plan, inputs, static_cast<int>(i / layer_count_), l), wanted(l));
+      PackedLayer::Formats formats = wanted(l);
+      formats.direct |= l < max_pooled;  // Backprop recomputes these directly
+      layers_[i].pack(LayerTensors(plan, inputs, static_cast<int>(i / layer_count_), l), formats);
     });
   }
 

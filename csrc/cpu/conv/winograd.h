@@ -104,7 +104,11 @@ class WinogradConvolution {
   const WinogradShape shape;
 
   WinogradConvolution(const LayerTensors& p, const std::vector<Matrices>& points)
-      : shape(p.layer), layer_(p.layer), bias_(p.padded_bias()), filters_(points.begin(), points.end()) {
+      : shape(p.layer),
+        layer_(p.layer),
+        epilogue_(p.layer),
+        bias_(p.padded_bias()),
+        filters_(points.begin(), points.end()) {
     const int tiles = filters_[0].mr;
     block_tiles_ = tiles * std::max(1, kProductBytes / (kPoints * kBytes * layer_.outputs * tiles));
   }
@@ -142,7 +146,7 @@ class WinogradConvolution {
     });
   }
 
-  // Writes full `tiles` of output row y. It works in blocks of tiles whose products fit in L1.
+  // Writes full `tiles` of unpooled row y. It works in blocks of tiles whose products fit in L1.
   void row(const RowBuffer& transformed, int y, Span tiles, Vec* products, Vec* out) const {
     const Vec* rows[kMaxKernel];
     const GemmArgs args = row_gemm_args(layer_, transformed, y, {tiles.size(), tiles.begin, tiles.begin, 1}, rows);
@@ -164,6 +168,7 @@ class WinogradConvolution {
       if (shape.points < kPoints) std::fill_n(products + shape.points * product_pitch(), count * layer_.outputs, Vec{});
       Vec* pixels = out + static_cast<ptrdiff_t>(first) * shape.tile * layer_.outputs;
       shape.with_tile([&](auto tile) { output_transform<tile>(products, count, pixels); });
+      epilogue_.leak(pixels, static_cast<ptrdiff_t>(count) * shape.tile * layer_.outputs);
     }
   }
 
@@ -177,7 +182,7 @@ class WinogradConvolution {
   void output_transform(const Vec* first, int tiles, Vec* pixels) const {
     const ptrdiff_t outputs = layer_.outputs, pitch = product_pitch();
     const Real* const bias = bias_.data();
-    const Epilogue epilogue(layer_);
+    const Epilogue epilogue = epilogue_;
     for_each_register(tiles, outputs, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
       const Vec* const products = first + t * outputs + c;
       Vec* const out = pixels + t * TileSize * outputs + c;
@@ -191,12 +196,13 @@ class WinogradConvolution {
         Register value = ones[i % 2] + power * twos[i % 2] + (1 / power) * halves[i % 2];
         if (i == 0) value += m[0];
         if (i == TileSize - 1) value += m[7];
-        store(out + i * outputs, epilogue.forward(value));
+        store(out + i * outputs, epilogue.clamp(value));
       }
     });
   }
 
   Layer layer_;
+  Epilogue epilogue_;
   std::vector<Real> bias_;
   std::vector<PackedFilter> filters_;  // per point
   int block_tiles_;                    // the tiles in one block of row()

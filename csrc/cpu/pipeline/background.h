@@ -24,7 +24,7 @@ class Background {
       int64_t reach = 0, stride = 1;
       for (const Layer& layer : plan.layers) {
         reach += layer.kernel / 2 * stride;
-        stride *= layer.stride;
+        stride *= layer.step();
         if (reach > side || stride > side) return;
       }
       const int64_t margin = std::max<int64_t>(ceil_div(reach, stride), plan.bound) * stride;
@@ -62,7 +62,7 @@ class Background {
         const Vec* row = map(l).at(y, tile.valid.cols.begin);
         for (int i = 0; i < run; ++i) next[i] = lane_of(row + i, 0);
       }
-      const int stride = l < plan.depth() ? plan.layers[l].stride : 1;
+      const int stride = l < plan.depth() ? plan.layers[l].step() : 1;
       shape.cut = {shape.cut.rows / stride, shape.cut.cols / stride};
       shape.middle /= stride;
     }

@@ -1,12 +1,14 @@
 // Depth-first fusion of all layers over line buffers. A row is computed when the next layer needs it, and each map
 // keeps only the rows that the next kernel spans, so the working set stays in cache.
 //
-// Map 0 is the canvas, map l + 1 is the output of layer l, and the last map here is the readout's: the scores.
+// Map 0 is the canvas, map l + 1 is the output of layer l, and the last map here is the readout's: the scores. A layer
+// that pools makes its map in two steps a row: it convolves into a side buffer, and pools after every second row.
 #pragma once
 
 #include <vector>
 
 #include "cpu/conv/packed_weights.h"
+#include "cpu/conv/pooling.h"
 #include "cpu/pipeline/background.h"
 #include "cpu/sampling/gather.h"
 
@@ -17,11 +19,13 @@ struct PipelineLayers {
   Interrupt* interrupt;                    // or null
   bool winograd;                           // use Winograd's method in the layers that are packed for it
   const Background* background = nullptr;  // null: compute every pixel
+  int direct_depth = 0;  // so many layers are direct in any case, but still transform their inputs for wgrad
 };
 
 // How many of a map's newest rows to keep, as pixels and transformed, if more than the next kernel spans.
 struct RowsKept {
   int pixels, transformed;
+  int windows = 0;  // the rows of the map whose unpooled values are kept too
 };
 
 class RowPipeline {
@@ -60,19 +64,22 @@ class RowPipeline {
   // Computes map `top` up to row `end`, with all that it needs. This is a loop because recursion would overflow the
   // stack on a deep network.
   void advance(int top, int end) {
-    for (int l = top; maps_[top].next_row < end; l = std::min(l + 1, top)) {
+    const int steps = maps_[top].steps(end);
+    for (int l = top; maps_[top].next_step < steps; l = std::min(l + 1, top)) {
       while (waits(l)) --l;
-      produce(l, maps_[l].next_row++);
+      produce(l, maps_[l].next_step++);
     }
   }
 
   // Map l, with layer l's zero padding at the sides; and its input transform, if layer l uses Winograd's method.
   const RowBuffer& pixels(int l) const { return maps_[l].pixels; }
   const RowBuffer& transformed(int l) const { return maps_[l].transformed; }
+  // What map l was pooled from, or the map itself if its layer does not pool.
+  const RowBuffer& unpooled(int l) const { return maps_[l].unpooled; }
   // The `peaks` of that input transform so far, or null.
   const Vec* peaks(int l) const { return maps_[l].peaks; }
 
-  int next_row(int l) const { return maps_[l].next_row; }
+  int next_row(int l) const { return maps_[l].row_of(maps_[l].next_step); }
 
   // The multiplications by weights so far, in the lanes that are in use.
   int64_t multiplications() const { return multiplications_ * bundle_.used; }
@@ -85,29 +92,41 @@ class RowPipeline {
   // The state of one map, and of the layer that reads it.
   struct MapState {
     Layer reader;
-    const WinogradConvolution* winograd;  // null if the reader is direct
-    RowBuffer pixels, transformed;
+    const WinogradConvolution* winograd;  // null if the reader needs no input transform
+    bool convolves_directly;              // the reader does, whether or not it has `winograd`
+    bool pooled, negative;                // whether this map is pooled, and whether it can hold negative values
+    RowBuffer pixels, unpooled, transformed;
     Vec* peaks;
 
     RowPlan all_columns, *rows;  // the plan of every row; with `skip_`, one for each valid row instead
-    int next_row;
+    int next_step;               // a step is an unpooled row
 
+    int steps(int row) const { return pooled ? 2 * row : row; }
+    int row_of(int step) const { return pooled ? step >> 1 : step; }
     RowPlan& operator[](int y) const { return rows[y - pixels.rows.begin]; }
   };
 
-  int origin(int l) const { return bundle_.tiles[l].valid.cols.begin; }
+  // The unpooled column at which layer l's Winograd tiles start.
+  int origin(int l) const { return bundle_.tiles[l + 1].valid.cols.begin * maps_[l].reader.window(); }
 
-  // The columns of map l that are written when `cols` are computed: full Winograd tiles.
+  // Layer l's Winograd tiles for the columns `cols` of its output.
+  Span tiles_of(int l, Span cols) const {
+    return maps_[l].winograd->shape.tiles_of(maps_[l].reader.unpooled(cols), origin(l));
+  }
+
+  // The unpooled columns behind `cols` of map l, rounded to full Winograd tiles.
   Span written(int l, Span cols) const {
-    const WinogradConvolution* producer = l ? maps_[l - 1].winograd : nullptr;
-    return producer ? producer->shape.outputs_of(producer->shape.tiles_of(cols, origin(l)), origin(l)) : cols;
+    if (l == 0) return cols;
+    const MapState& below = maps_[l - 1];
+    if (!below.winograd) return below.reader.unpooled(cols);
+    return below.winograd->shape.outputs_of(tiles_of(l - 1, cols), origin(l - 1));
   }
 
   // The columns of map l that are read when `cols` of the next map are computed.
   Span read(int l, Span cols) const {
     const WinogradConvolution* reader = maps_[l].winograd;
-    if (!reader) return maps_[l].reader.reads(cols);
-    return reader->shape.inputs_of(reader->shape.tiles_of(cols, origin(l + 1)), bundle_.tiles[l].padded.cols.begin);
+    if (!reader) return maps_[l].reader.input_span(cols);
+    return reader->shape.inputs_of(tiles_of(l, cols), bundle_.tiles[l].padded.cols.begin);
   }
 
   void allocate(int l, Scratch& scratch) {
@@ -116,23 +135,29 @@ class RowPipeline {
     state.reader = plan_.layer(l);
     state.winograd =
         l < plan_.depth() && network_.winograd && network_.layers[l].winograd ? &*network_.layers[l].winograd : nullptr;
-    state.next_row = valid.rows.begin;
+    state.convolves_directly = !state.winograd || l < network_.direct_depth;
+    state.pooled = l > 0 && maps_[l - 1].reader.pools();
+    state.negative = l == 0 || !Epilogue(maps_[l - 1].reader).is_relu();
+    state.next_step = state.steps(valid.rows.begin);
     state.all_columns = {valid.cols, bundle_.tiles[std::min(l + 1, last_)].valid.cols};
     if (skip_) state.rows = scratch.take<RowPlan>(valid.rows.size());
 
     const RowsKept kept = kept_ ? kept_[l] : RowsKept{};
-    const Span cols = read(l, state.all_columns.wanted).joined(written(l, valid.cols));
-    state.pixels = RowBuffer(scratch, valid.rows, cols, bundle_.tiles[l].channels,
-                             std::max(kept.pixels, state.winograd ? 1 : state.reader.kernel));
+    const int channels = bundle_.tiles[l].channels;
+    const Span cols = read(l, state.all_columns.wanted).joined(state.pooled ? valid.cols : written(l, valid.cols));
+    state.unpooled = state.pixels = RowBuffer(
+        scratch, valid.rows, cols, channels, std::max(kept.pixels, state.convolves_directly ? state.reader.kernel : 1));
+    if (state.pooled)
+      state.unpooled = RowBuffer(scratch, maps_[l - 1].reader.unpooled(valid.rows), written(l, valid.cols), channels,
+                                 2 * std::max(kept.windows, 1));
     for (int y = valid.rows.begin; y < valid.rows.begin + state.pixels.kept; ++y) {
       state.pixels.zero(y, {cols.begin, valid.cols.begin});
       state.pixels.zero(y, {valid.cols.end, cols.end});
     }
     if (!state.winograd) return;
     const WinogradShape& shape = state.winograd->shape;
-    state.transformed =
-        shape.allocate_transformed(scratch, valid.rows, ceil_div(state.all_columns.wanted.size(), shape.tile),
-                                   shape.channels, std::max(kept.transformed, state.reader.kernel));
+    state.transformed = shape.allocate_transformed(scratch, valid.rows, tiles_of(l, state.all_columns.wanted).size(),
+                                                   shape.channels, std::max(kept.transformed, state.reader.kernel));
     state.peaks = scratch.take<Vec>(shape.channels + kPerRegister);
     std::fill_n(state.peaks, shape.channels + kPerRegister, Vec{});
   }
@@ -157,11 +182,11 @@ class RowPipeline {
       const Layer layer = maps_[l - 1].reader;
       const Span valid_below = maps_[l - 1].pixels.rows;
       for (int y = valid.rows.begin; y < valid.rows.end; ++y) {
-        const Span rows = layer.reads({y, y + 1}).clipped(valid_below);
+        const Span rows = layer.input_span({y, y + 1}).clipped(valid_below);
         RowPlan *const first = &maps_[l - 1][rows.begin], *const end = first + rows.size();
         Span changed = kNothing;
         for (const RowPlan* row = first; row != end; ++row) join(changed, row->computed);
-        const Span computed = or_nothing(layer.readers(changed).clipped(valid.cols));
+        const Span computed = or_nothing(layer.output_span(changed).clipped(valid.cols));
         for (RowPlan* row = first; row != end; ++row) join(row->wanted, computed);
         maps_[l][y] = {computed, l == last_ ? valid.cols : kNothing};
       }
@@ -170,19 +195,20 @@ class RowPipeline {
 
   RowPlan row_plan(int l, int y) const { return skip_ ? maps_[l][y] : maps_[l].all_columns; }
 
-  // Whether map l's next row waits for more rows of the map before it.
+  // Whether map l's next step waits for more rows of the map before it.
   ROTSYM_INLINE bool waits(int l) {
-    const int y = maps_[l].next_row;
+    const int step = maps_[l].next_step, y = maps_[l].row_of(step);
     if (l == 0 || row_plan(l, y).computed.empty() || row_plan(l, y).wanted.empty()) return false;
     MapState& below = maps_[l - 1];
-    const Span rows = below.reader.reads({y, y + 1}).clipped(below.pixels.rows);
-    if (!kept_) below.next_row = std::max(below.next_row, rows.begin);
-    return below.next_row < rows.end;
+    const Span rows = below.reader.reads({step, step + 1}).clipped(below.pixels.rows);
+    if (!kept_) below.next_step = std::max(below.next_step, below.steps(rows.begin));
+    return below.next_step < below.steps(rows.end);
   }
 
-  ROTSYM_INLINE void produce(int l, int y) {
+  ROTSYM_INLINE void produce(int l, int step) {
     const Tile& tile = bundle_.tiles[l];
     const MapState& state = maps_[l];
+    const int y = state.row_of(step);
     const RowPlan row = row_plan(l, y);
     if (row.wanted.empty()) return;
     interrupt_.after(row.wanted.size() * state.reader.weights());
@@ -192,11 +218,18 @@ class RowPipeline {
     // 1. The computed pixels. The last Winograd tile may overrun into the padding, which is cleared again.
     Span done{valid.end, valid.end};
     if (!row.computed.empty()) {
-      done = written(l, row.computed);
-      if (l > 0)
-        convolve(l, y, done, at(done.begin));
-      else
+      done = row.computed;
+      if (l > 0) {
+        const Span convolved = convolve(l, step, done);
+        if (!state.pooled) done = convolved;
+      } else {
         gather_.row(bundle_, y, done, at(done.begin));
+      }
+    }
+    if (state.row_of(step + 1) == y) return;  // half a row of windows
+    if (!row.computed.empty()) {
+      if (state.pooled)
+        pool_row(maps_[l - 1].reader, Windows::of(state.unpooled, y, done.begin), done.size(), at(done.begin));
       if (!bundle_.aligned) tile.zero_padding(y, valid, first);
       if (done.end > valid.end) std::fill(at(valid.end), at(done.end), Vec{});
     }
@@ -205,25 +238,30 @@ class RowPipeline {
     if (skip_) network_.background->row(l, y, needed.clipped(valid), done, at(needed.clipped(valid).begin));
     // 3. The next layer's input transform.
     if (!state.winograd) return;
-    const Span tiles = state.winograd->shape.tiles_of(row.wanted, origin(l + 1));
-    if (l == 0)
+    const Span tiles = tiles_of(l, row.wanted);
+    if (state.negative)
       state.winograd->input_transform<true>(at(needed.begin), tiles, state.transformed, y, state.peaks);
     else
       state.winograd->input_transform<false>(at(needed.begin), tiles, state.transformed, y, state.peaks);
   }
 
-  ROTSYM_INLINE void convolve(int l, int y, Span cols, Vec* out) {
+  // Computes unpooled row y for the columns `wanted` of map l. Returns the unpooled columns that it wrote.
+  ROTSYM_INLINE Span convolve(int l, int y, Span wanted) {
     const MapState& below = maps_[l - 1];
     const Span rows = below.reader.reads({y, y + 1}).clipped(below.pixels.rows);
     const int64_t runs = int64_t{rows.size()} * below.reader.outputs;
-    if (below.winograd) {
-      const Span tiles = below.winograd->shape.tiles_of(cols, origin(l));
-      below.winograd->row(below.transformed, y, tiles, products_, out);
-      multiplications_ += runs * tiles.size() * below.winograd->shape.points * below.winograd->shape.depth();
-    } else {
-      network_.layers[l - 1].direct->row(below.pixels, y, ConvColumns::of(below.reader, cols), out);
+    if (below.convolves_directly) {
+      const Span cols = below.reader.unpooled(wanted);
+      network_.layers[l - 1].direct->row(below.pixels, y, ConvColumns::of(below.reader, cols),
+                                         maps_[l].unpooled.at(y, cols.begin));
       multiplications_ += runs * cols.size() * below.reader.kernel * below.reader.inputs;
+      return cols;
     }
+    const WinogradShape& shape = below.winograd->shape;
+    const Span tiles = tiles_of(l - 1, wanted), cols = shape.outputs_of(tiles, origin(l - 1));
+    below.winograd->row(below.transformed, y, tiles, products_, maps_[l].unpooled.at(y, cols.begin));
+    multiplications_ += runs * tiles.size() * shape.points * shape.depth();
+    return cols;
   }
 
   const Plan& plan_;

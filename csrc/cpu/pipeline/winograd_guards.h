@@ -7,10 +7,11 @@
 //
 //     error(o)^2 <= kRounding^2 (n + kTransformTerms) sum over inputs i and taps of (weight(o, i, tap) peak(i))^2,
 //
-// which is kRounding times Cauchy and Schwarz's bound on the sum of the terms' magnitudes. A ReLU enlarges no error.
-// Later layers carry errors on as independent ones, by the squares of their weights. That makes the bound a
-// probabilistic one: the worst case grows by sqrt(n) in each layer, and would rule the method out everywhere.
-// Measured errors reach under half of it on flat images with a large offset, and a few hundredths on ordinary ones.
+// which is kRounding times Cauchy and Schwarz's bound on the sum of the terms' magnitudes. No activation or
+// pooling enlarges an error. Later layers carry errors on as independent ones, by the squares of their weights. That
+// makes the bound a probabilistic one: the worst case grows by sqrt(n) in each layer, and would rule the method out
+// everywhere. Measured errors reach under half of it on flat images with a large offset, and a few hundredths on
+// ordinary ones.
 //
 // A square that overflows, and any NaN, fails each test. Squares are kept from underflowing, which only adds to a
 // bound.
@@ -34,10 +35,13 @@ constexpr T squared(T x) {
   return x * x;
 }
 
-// The bound takes every ReLU as open, while what it is compared with has passed real ones, of which half are shut.
-inline Real tolerance(Real base, int relus) {
-  constexpr int kMostRelus = 8;
-  return base * std::sqrt(static_cast<Real>(1 << std::min(relus, kMostRelus)));
+// For what has passed the first `depth` layers. The bound takes all their ReLUs as open, while half of the real ones
+// are shut, and pass only their slope.
+inline Real tolerance(Real base, const Plan& plan, int depth) {
+  constexpr double kMostLoss = 256;  // that of eight ReLUs
+  double loss = 1;
+  for (int l = 0; l < depth && loss < kMostLoss; ++l) loss *= 2 / (1 + squared(plan.layers[l].slope));
+  return base * std::sqrt(static_cast<Real>(std::min(loss, kMostLoss)));
 }
 
 // Arrays here hold a Vec for each channel of each map. Errors are squared, and in units of kRounding.
@@ -71,11 +75,11 @@ class ErrorBound {
     return (packed_[group][l].winograd ? (terms(l) + kTransformTerms) * peak * peak : Vec{}) + kLeastSquare;
   }
 
-  // Fills in the errors of the maps up to `last`.
-  void propagate(int group, int last, const Vec* peaks, Vec* errors) const {
+  // Fills in the errors of the maps up to `last`. The layers before `first` were direct.
+  void propagate(int group, int first, int last, const Vec* peaks, Vec* errors) const {
     std::fill_n(errors, size(), Vec{});
     bool inexact = false;
-    for (int l = 0; l < last; ++l) {
+    for (int l = first; l < last; ++l) {
       const PackedLayer& packed = packed_[group][l];
       if (!(inexact |= packed.winograd.has_value())) continue;
       const Layer layer = layer_of(l);
@@ -95,7 +99,7 @@ class ErrorBound {
   void score_errors(int group, const Vec* peaks, Vec* heads) const {
     Scratch scratch;
     Vec* const errors = scratch.take<Vec>(size());
-    propagate(group, plan_.depth() + 1, peaks, errors);
+    propagate(group, 0, plan_.depth() + 1, peaks, errors);
     std::copy_n(errors + offset(plan_.depth() + 1), plan_.heads, heads);
   }
 
@@ -113,7 +117,8 @@ class ErrorBound {
 // The forward pass.
 
 // The plan and the tensors with one more head in each group. It reads the mean magnitude of the other heads' terms,
-// to which direct convolution's own rounding is proportional, however those terms cancel.
+// to which direct convolution's own rounding is proportional, however those terms cancel. Negative
+// activations make it read less, which only makes the tests stricter.
 struct MagnitudeHead {
   Plan plan;
   Tensors inputs;
@@ -143,7 +148,7 @@ struct MagnitudeHead {
   }
 };
 
-inline Real score_tolerance(const Plan& plan) { return tolerance(kScoreTolerance, plan.depth()); }
+inline Real score_tolerance(const Plan& plan) { return tolerance(kScoreTolerance, plan, plan.depth()); }
 
 // The largest error in the scores that compete for one result.
 class ScoreError {
@@ -194,6 +199,7 @@ class ReluGuard {
         bound_(bound),
         layers_(layers),
         group_(group),
+        direct_depth_(plan.max_pooled_depth()),
         pixels_(plan.depth() + 1),
         bounded_(plan.depth() + 1, INT32_MIN) {
     for (Vec** array : {&peaks_, &errors_, &doubtful_})
@@ -206,15 +212,16 @@ class ReluGuard {
   // Bounds the errors of all the rows that the pipeline has made.
   void update(const RowPipeline& pipeline) {
     if (std::exchange(scanned_, pipeline.multiplications()) == pipeline.multiplications()) return;
-    for (int l = 0; l <= plan_.depth(); ++l) bounded_[l] = pipeline.next_row(l);
+    for (int l = 0; l <= plan_.depth(); ++l)
+      bounded_[l] = pipeline.next_row(l) * (l ? plan_.layers[l - 1].window() : 1);
     bound_.read_peaks(pipeline, peaks_);
-    bound_.propagate(group_, plan_.depth(), peaks_, errors_);
+    bound_.propagate(group_, direct_depth_, plan_.depth(), peaks_, errors_);
   }
 
-  // Row y of map l, which Winograd's method made.
+  // Unpooled row y of map l, which Winograd's method made.
   void inspect(const RowPipeline& pipeline, int l, int y, Span cols) {
     if (y >= bounded_[l]) update(pipeline);
-    const RowBuffer& map = pipeline.pixels(l);
+    const RowBuffer& map = pipeline.unpooled(l);
     const ptrdiff_t channels = map.channels, end = cols.size() * channels;
     const Vec* const values = map.at(y, cols.begin);
     Vec *const errors = errors_ + bound_.offset(l), *const counts = doubtful_ + bound_.offset(l);
@@ -223,7 +230,7 @@ class ReluGuard {
       RegisterInts count{};
       for (ptrdiff_t i = c; i < end; i += channels) {
         const Register value = load(values + i);
-        const RegisterInts open = value == 0 ? count : count + 1;
+        const RegisterInts open = value <= 0 ? count : count + 1;
         count = value * value > limit ? count : open;
       }
       store(counts + c, load(counts + c) + __builtin_convertvector(count, Register));
@@ -265,9 +272,9 @@ class ReluGuard {
   const Plan& plan_;
   const ErrorBound& bound_;
   const PackedLayer* const layers_;
-  const int group_;
+  const int group_, direct_depth_;
   std::vector<int64_t> pixels_;  // inspected, per map
-  std::vector<int> bounded_;     // the end of the rows that errors_ hold for, per map
+  std::vector<int> bounded_;     // the end of the unpooled rows that errors_ hold for, per map
   int64_t scanned_ = -1;
   Vec *peaks_, *errors_, *doubtful_;
 };
@@ -281,6 +288,7 @@ class GradientError {
                   const ReluGuard& maps, int lanes, const std::vector<double>& output,
                   const std::vector<double>& input) {
     const int inputs = l ? plan.layers[l - 1].outputs : plan.canvas.channels;
+    tolerance_ = tolerance(kGradientTolerance, plan, l);
     // 1. The weights' gradient multiplies the output's gradient by the input, errors and all.
     Vec errors{};
     for (int i = 0; i < inputs; ++i)
@@ -295,20 +303,23 @@ class GradientError {
     if (input.empty() || !layers[l].winograd) return;
     const Layer& layer = plan.layers[l];
     const double terms = static_cast<double>(layer.outputs) * squared(layer.kernel) + kTransformTerms;
-    for (int o = 0; o < layer.outputs; ++o) inputs_ += terms * layers[l].output_gains[o] * (output[o] + kUnderflow);
+    const double share = plan.layers[l - 1].pool == Pool::kAverage ? 0.25 : 1;  // of a square, that passes the pooling
+    for (int o = 0; o < layer.outputs; ++o)
+      inputs_ += share * terms * layers[l].output_gains[o] * (output[o] + kUnderflow);
     input_norm_ = std::accumulate(input.begin(), input.end(), input_norm_);
   }
 
   void merge(const GradientError& other) {
     weights_ += other.weights_, inputs_ += other.inputs_, input_norm_ += other.input_norm_;
     relus_ += other.relus_, doubtful_ += other.doubtful_;
+    tolerance_ = std::max(tolerance_, other.tolerance_);
   }
 
   // Given the finished gradient of the layer's weights, if there is one.
-  bool passes(int l, const LayerTensors& grad) const {
+  bool passes(int, const LayerTensors& grad) const {
     if (doubtful_ > kChance * relus_) return false;
-    const auto within = [l](double error, double norm) {
-      return std::isfinite(norm) && kRounding * std::sqrt(error) <= tolerance(kGradientTolerance, l) * std::sqrt(norm);
+    const auto within = [this](double error, double norm) {
+      return std::isfinite(norm) && kRounding * std::sqrt(error) <= tolerance_ * std::sqrt(norm);
     };
     if (!within(inputs_, input_norm_)) return false;
     if (!grad.weights) return true;
@@ -326,7 +337,7 @@ class GradientError {
   static constexpr Real kInheritedShare = Real{1} / 64;
   static constexpr double kUnderflow = std::numeric_limits<Real>::min();  // what a sum of squares may have lost
 
-  double weights_ = 0, inputs_ = 0, input_norm_ = 0, relus_ = 0, doubtful_ = 0;
+  double weights_ = 0, inputs_ = 0, input_norm_ = 0, relus_ = 0, doubtful_ = 0, tolerance_ = 0;
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

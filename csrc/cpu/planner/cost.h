@@ -36,13 +36,19 @@ inline double gemm_cost(const CpuCoefficients& c, double rows, int depth, int ou
 // One layer of one bundle, by each algorithm.
 class LayerCost {
  public:
-  // `in` and `out` are the sizes of the layer's input and output tiles.
-  LayerCost(const CpuCoefficients& c, const Layer& layer, Size in, Size out, Pass pass) {
+  // `in` and `pooled` are the sizes of the layer's input and output tiles. With `recomputes_directly`, a backward pass
+  // can use Winograd's method only for dgrad and wgrad.
+  LayerCost(const CpuCoefficients& c, const Layer& layer, Size in, Size pooled, Pass pass,
+            bool recomputes_directly = false) {
+    const Size out{pooled.rows * layer.window(), pooled.cols * layer.window()};
+    // A slope and a pooling are each one more pass over the row, which costs about as much as storing it did.
+    const int passes = (layer.slope > 0 && layer.slope < 1) + layer.pools();
+    const double per_row = c.layer_row + c.gemm_accumulator * passes * out.cols * registers_of(layer.outputs);
     const double per_weight =
         pass == Pass::kForward ? 0 : by_layout(c.wgrad_weight_many, c.wgrad_register_one / kWidth);
     const double padding = layer.reads({0, out.rows}).size() - in.rows;
     const double rows = std::max(1.0, layer.kernel - padding * padding / (4 * layer.stride) / out.rows);
-    direct_ = out.rows * (c.layer_row + gemm_cost(c, rows, layer.kernel * layer.inputs, layer.outputs, out.cols)) +
+    direct_ = out.rows * (per_row + gemm_cost(c, rows, layer.kernel * layer.inputs, layer.outputs, out.cols)) +
               per_weight * static_cast<double>(layer.weights());
 
     const WinogradShape shape(layer);
@@ -53,7 +59,8 @@ class LayerCost {
     const double row_in = input_transform * (tiles + shape.chunks - 1) * registers_of(shape.channels);
     const double row_out =
         c.output_transform * tiles * registers_of(layer.outputs) + gemm_cost(c, rows, depth, layer.outputs, tiles);
-    winograd_ = in.rows * row_in + out.rows * (c.layer_row + row_out) + per_weight * weights;
+    winograd_ = in.rows * row_in + out.rows * (per_row + row_out) + per_weight * weights;
+    if (recomputes_directly) winograd_ += (direct_ + in.rows * row_in - winograd_) / kBackwardConvolutions;
     packing_ = by_layout(c.filter_transform_many, c.filter_transform_one) / kWidth * weights;
   }
 
@@ -127,10 +134,11 @@ struct BundleShape {
   // Calls visit(l, its LayerCost) from the last layer to the first.
   template <class Visit>
   void for_each_layer(const Plan& plan, Visit visit) const {
+    const int direct_depth = pass == Pass::kBackward ? plan.max_pooled_depth() : 0;
     Size out = tile;
     for (int l = plan.depth() - 1; l >= 0; --l) {
       const Size in = input_tile(plan, l, out);
-      visit(l, LayerCost(*c, plan.layers[l], in, out, pass));
+      visit(l, LayerCost(*c, plan.layers[l], in, out, pass, l < direct_depth));
       out = in;
     }
   }
@@ -162,9 +170,10 @@ struct BundleShape {
     const Layer& last = plan.layers.back();
     const Size slots{1, static_cast<int>(by_layout(c->patch_idle_lanes * pixels / kLanes + 1, pixels))};
     const double per_value = by_layout(c->patch_value_many, c->patch_register_one / kWidth);
-    const double copies = per_value * pixels * last.inputs * last.kernel * last.kernel;
-    return LayerCost(*c, last, plan.input_tile(plan.depth() - 1, tile), tile, pass).by(algorithm, count) -
-           LayerCost(*c, last, {last.kernel, 0}, slots, pass).by(Algorithm::kDirect, count) - copies;
+    const double copies = per_value * pixels * last.inputs * last.kernel * last.kernel * last.window() * last.window();
+    return LayerCost(*c, last, plan.input_tile(plan.depth() - 1, tile), tile, pass, last.pool == Pool::kMax)
+               .by(algorithm, count) -
+           LayerCost(*c, last, {last.input_span({0, 1}).size(), 0}, slots, pass).by(Algorithm::kDirect, count) - copies;
   }
 };
 

@@ -103,7 +103,7 @@ class ForwardTiling {
       double bytes = 0, scale = 1;
       for (int l = plan.depth() - 1; l >= 0; --l) {
         const Layer& layer = plan.layers[l];
-        scale = std::min(scale * layer.stride, 1e6);
+        scale = std::min(scale * layer.step(), 1e6);
         bytes += scale * layer.inputs * (1.5 * layer.kernel + 1) * kBytes;
         overlap += (layer.kernel - 1) / scale;
       }

@@ -73,9 +73,9 @@ struct Bundle {
       if (l < depth) {
         const Layer& layer = plan.layers[l];
         box = layer.input_box(tiles[l + 1].valid);
-        row *= layer.stride;
-        col *= layer.stride;
-        for (int* origin : {&low_row, &high_row, &low_col, &high_col}) *origin *= layer.stride;
+        row *= layer.step();
+        col *= layer.step();
+        for (int* origin : {&low_row, &high_row, &low_col, &high_col}) *origin *= layer.step();
       }
       const Size map = plan.maps[std::min(l, depth)];
       const Box valid{box.rows.clipped({-high_row, map.rows - low_row}),
