@@ -9,6 +9,7 @@ from op_cases import Case
 
 from rotsym_ext.ops import reference
 from rotsym_ext.ops.checks import split_inputs
+from rotsym_ext.ops.options import LayerOptions, layer_options, parse_options
 
 MARKERS = [-99.0, -999.0, -9999.0, 65535.0, -(2.0**31), -1e30, 1e12]
 
@@ -39,8 +40,8 @@ def _mark(rng, image):
     image[(rng.choice([0, slice(None)]), *place)] = rng.choice(MARKERS)
 
 
-def straining_case(seed, dtype):
-    """A case, and its inputs."""
+def straining_case(seed, dtype, pooled=False):
+    """A case, and its inputs. If `pooled`, it has slopes and pools in place of strides."""
     rng = random.Random(seed)
     depth, side = rng.choice([1, 2, 2, 3]), rng.randint(16, 30)
     options = {
@@ -51,6 +52,10 @@ def straining_case(seed, dtype):
         "strides": [rng.choice([1, 1, 1, 2]) for _ in range(depth)],
         "per_view": rng.random() < 0.4,
     }
+    if pooled:
+        options["slopes"] = [rng.choice([0, 0, 0.01, 0.25, 1]) for _ in range(depth)]
+        options["pools"] = [rng.choice([None, None, "max", "avg"]) for _ in range(depth)]
+        options |= {"strides": [1] * depth, "bound": 0}
     if side <= 2 * math.prod(options["strides"]):
         options["bound"] = 0
     channels = tuple(rng.choice([2, 4, 7, 16]) for _ in range(depth))
@@ -81,11 +86,24 @@ def straining_case(seed, dtype):
     return case, [x.to(dtype) for x in inputs]
 
 
+def _pool(maps, squared, pool, slack):
+    """The pooled maps, and their squared rounding."""
+    if pool == "avg":
+        return F.avg_pool2d(maps, 2), F.avg_pool2d(squared + maps.detach() ** 2, 2)
+    with torch.no_grad():
+        windows, squared = maps.unfold(2, 2, 2).unfold(3, 2, 2).flatten(4), F.max_pool2d(squared, 2)
+        best, place = windows.max(4, keepdim=True)
+        close = (windows < best) & (windows >= best + slack * squared.sqrt()[..., None])
+        place = torch.where(close.any(4, keepdim=True), close.byte().argmax(4, keepdim=True), place)
+    return maps.unfold(2, 2, 2).unfold(3, 2, 2).flatten(4).gather(4, place)[..., 0], squared
+
+
 def scores_and_rounding(case, inputs, slack=0.0):
     """Every score as (N, V, heads, rows, cols), and how far direct convolution rounds it, in epsilons.
 
-    Each sum is rounded in proportion to its own terms, and a shut ReLU passes nothing on. A ReLU whose input is within
-    `slack` times that of zero, but not zero, is taken as open, or as shut if `slack` is negative.
+    Each sum is rounded in proportion to its own terms, and a shut ReLU passes only its slope. A ReLU whose input is
+    within `slack` times that of zero, but not zero, is taken as open, or as shut if `slack` is negative. A negative
+    `slack` also lets a value that close to its window's maximum, but not equal to it, take the maximum's place.
     """
     images, weights, biases, readout = split_inputs(inputs)
     views = reference.rotate(images, **{name: case.options[name] for name in ("angles", "expand", "fill")})
@@ -96,13 +114,16 @@ def scores_and_rounding(case, inputs, slack=0.0):
         size = weight.shape[-1]
         return F.conv2d(F.pad(maps, ((size - 1) // 2, size // 2) * 2), weight, bias, stride)
 
-    layers = zip([*weights, readout[..., None, None]], [*biases, None], [*case.options["strides"], 1], strict=True)
-    for weight, bias, stride in layers:
+    options = [*layer_options(parse_options(len(weights), **case.options)), LayerOptions(1, 1.0, None)]
+    layers = zip([*weights, readout[..., None, None]], [*biases, None], options, strict=True)
+    for weight, bias, (stride, slope, pool) in layers:
         with torch.no_grad():
             terms = weight[0].numel()
             squared = convolve(squared + terms * maps**2, weight**2, None if bias is None else terms * bias**2, stride)
         maps = convolve(maps, weight, bias, stride)
-        if bias is not None:
-            live = (maps > -slack * squared.sqrt()) & (maps != 0)
-            maps, squared = maps * live, squared * live
+        live = (maps > -slack * squared.sqrt()) & (maps != 0)
+        gain = torch.full_like(maps, slope).masked_fill(live, 1)
+        maps, squared = maps * gain, squared * gain**2
+        if pool:
+            maps, squared = _pool(maps, squared, pool, slack)
     return maps.unflatten(0, views.shape[:2]), squared.sqrt().unflatten(0, views.shape[:2])

@@ -35,6 +35,9 @@ LARGE = {
     "many channels, few images": Case((3, 19, 21, 17), (3,), (3,), 9, {"angles": 12, "fill": 2.0, "per_view": True}),
     "colour": Case((1, 3, 140, 150), (2,), (2,), 1, {"angles": 16, "fill": "edge"}),
     "groups": Case((17, 1, 20, 20), (4, 4), (3, 5), 2, {"angles": 2, "groups": 3}),
+    "pooled": Case((16, 3, 30, 30), (8, 17, 9), (3, 3, 3), 20, {"angles": 3, "fill": 1.0, "pools": ("max",) * 3}),
+    "leaky": Case((3, 2, 33, 27), (8, 5, 7), (3, 5, 2), 3, {"slopes": (0.25, 1, 0.5), "pools": (None, "avg", None)}),
+    "pooled blank tiles": Case((1, 1, 400, 90), (2,), (3,), 6, {"angles": [40.0], "fill": 3.0, "pools": ("max",)}),
 }
 large_cases = pytest.mark.parametrize("case", LARGE.values(), ids=LARGE)
 

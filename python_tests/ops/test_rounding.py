@@ -43,11 +43,12 @@ def assert_as_exact_as_direct(case, inputs):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
 @pytest.mark.parametrize("back_end", CPU_BACK_ENDS)
-def test_straining_inputs(back_end, dtype, examples):
+@pytest.mark.parametrize("pooled", [False, True], ids=["relus", "slopes and pools"])
+def test_straining_inputs(back_end, dtype, pooled, examples):
     for number in examples(30 if dtype is torch.float32 else 10):
         seed = zlib.crc32(f"{back_end} {dtype} {number}".encode())
         with running_on(back_end, BACKWARD_TILES[seed % len(BACKWARD_TILES)], winograd=number % 6 > 0):
-            assert_as_exact_as_direct(*straining_case(seed, dtype))
+            assert_as_exact_as_direct(*straining_case(seed, dtype, pooled))
 
 
 @pytest.mark.parametrize(("seed", "windowing"), [(1212558467, "dense_boxes"), (3752987968, "sparse_boxes")])
@@ -86,8 +87,8 @@ def test_the_guards_decide_alike_on_any_number_of_threads(back_end, examples):
             values, indices = case.fused(*[x.requires_grad_() for x in inputs])
             return values, indices, *torch.autograd.grad(values.sum(), inputs)
 
-    for seed in examples(30):
-        case, inputs = straining_case(seed, torch.float32)
+    for seed in examples(45):
+        case, inputs = straining_case(seed, torch.float32, pooled=seed >= 30)
         torch.testing.assert_close(run(1), run(3), rtol=0, atol=0, equal_nan=True)
 
 
