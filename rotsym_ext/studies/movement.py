@@ -26,6 +26,11 @@ class Movement(NamedTuple):
     def of(cls, amount: float, changes: np.ndarray, relabelled: np.ndarray) -> "Movement":
         return cls(amount, float(changes.mean()), float(changes.max()), float(relabelled.mean()))
 
+    @classmethod
+    def of_probabilities(cls, amount: float, before: np.ndarray, after: np.ndarray) -> "Movement":
+        """An image's change is the share of its probability that moved to other classes."""
+        return cls.of(amount, np.abs(after - before).sum(-1) / 2, after.argmax(-1) != before.argmax(-1))
+
 
 def in_batches(images: Tensor) -> tuple[Tensor, ...]:
     return images.split(max(1, _BATCH_VALUES // images[0].numel()))

@@ -53,8 +53,7 @@ def stability_report(classifier: Any, X: ArrayLike, *, angles: int = 72, seed: i
     before = probabilities(torch.clone)
 
     def movement(amount: float, moves: list[Move]) -> Movement:
-        after = np.stack([probabilities(move) for move in moves])
-        return Movement.of(amount, np.abs(after - before).sum(-1) / 2, after.argmax(-1) != before.argmax(-1))
+        return Movement.of_probabilities(amount, before, np.stack([probabilities(move) for move in moves]))
 
     rotations = whole_turn(lambda angle: movement(angle, [partial(turned, degrees=angle, keep_shape=True)]), angles)
 

@@ -25,7 +25,7 @@ def stability_figure(report: "StabilityReport") -> Figure:
     turning, deforming, *features = figure.subplots(1, panels)
     _draw_rotations(turning, report.rotations)
     turning.set(title="Rotation")
-    _draw(deforming, report.deformations)
+    draw_movements(deforming, report.deformations)
     deforming.set(title="Deformation")
     deforming.legend(fontsize="small", title=_count(report.images), loc="upper left")
 
@@ -67,11 +67,11 @@ def _count(images: int) -> str:
 
 
 def _draw_rotations(axes: Axes, movements: list[Movement]) -> None:
-    _draw(axes, movements)
+    draw_movements(axes, movements)
     axes.set(xlabel="angle (degrees)", xticks=range(0, 361, 45), xlim=(0, 360))
 
 
-def _draw(axes: Axes, movements: list[Movement]) -> None:
+def draw_movements(axes: Axes, movements: list[Movement]) -> None:
     amounts, means, largest, relabelled = zip(*movements, strict=True)
     axes.fill_between(amounts, largest, alpha=0.2, linewidth=0, label="largest change")
     axes.plot(amounts, means, label="mean change")
