@@ -88,6 +88,7 @@ SAVED_AS = {
     "backslashes": text().replace("fields/", ".\\fields\\"),
     "parted accents": text().replace("é", "e\u0301"),
     "spaces": text(delimiter=" , "),
+    "a measurement": text([[*HEADER, "Path_Length"], *([*row, 2.5] for row in ROWS)]),
     "catalogue": "# from a survey\n# " + text(),
     "joined": text([HEADER, *ROWS[:4]]) + "\ufeff" + text([HEADER, *ROWS[4:]]),
     "other columns": text(
@@ -128,6 +129,8 @@ REFUSED = {
     "no y": (text().replace(",y,", ",row,"), "both x and y"),
     "bare decimal commas": (text().replace("1100.25", "1100,25"), "row 3: has 6 cells under a header of 5"),
     "either mark": (text(delimiter=";").replace(".25", "").replace("1100", "1.100"), "row 3: x is 1.100, which may"),
+    "thousands between tabs": (text(delimiter="\t").replace(".25", "").replace("1100", "1.100"), "row 3: x is 1.100"),
+    "label's full stop": (relabelled(["cell", "dust", "cell."]), "row 4: .*'cell.' differs from 'cell'"),
     "not a number": (text().replace("900.25", "nan"), "row 5: x is 'nan'"),
     "no x": (text().replace("900.25", ""), "row 5: x is empty"),
     "no size": (text().replace("23,16", "23,0"), "row 5: size is 0"),

@@ -10,12 +10,14 @@ import numpy as np
 
 from ..progress import track
 from .entries import Entry, coordinate
-from .framing import OWN_SIDE, SMALL_SIDE, check_memory, choose_framing
+from .framing import MIN_SIDE, OWN_SIDE, SMALL_SIDE, check_memory, choose_framing
 from .labels import known_labels, training_labels
 from .preprocessing import Preprocessing, check_side, fit_entries, gather, with_channel_order
 from .resize import fit_square
 from .sources import Sources, as_paths, groups_of, labelled_entries
 from .value_range import Extremes, ValueRange
+
+_LEAST_FIELDS = 5  # with fewer, no fifth of them can be held out
 
 
 @dataclass(frozen=True)
@@ -50,25 +52,31 @@ class LabelledImages:
 
 
 def load_labelled(
-    source: Sources, side: int | None = None, group_pattern: str | None = None, *, max_side: int = OWN_SIDE
+    source: Sources,
+    side: int | None = None,
+    group_pattern: str | None = None,
+    *,
+    min_side: int = MIN_SIDE,
+    max_side: int = OWN_SIDE,
 ) -> LabelledImages:
     """Load one source or several: a folder with one sub-folder per class, a table, or an .npz.
 
-    `side` defaults to what keeps the usual image at its own size, up to `max_side`, and less if the set would pass
-    1 GiB. `group_pattern` is a regular expression that is searched in each file's path below its class folder or table,
-    and then in its name alone; its first group, or else the whole match, names the group.
+    `side` defaults to what keeps the usual image at its own size, up to `max_side`. It is less if the set would pass
+    1 GiB, but never under `min_side`. `group_pattern` is a regular expression that is searched in each file's path
+    below its class folder or table, and then in its name alone; its first group, or else the whole match, is the group.
     """
-    check_side(max_side if side is None else side)
+    for each in (min_side, max_side) if side is None else (side,):
+        check_side(each)
     paths = as_paths(source)
     entries = labelled_entries(paths, group_pattern, least_classes=2)
     labels = training_labels(entries)
     if (labels == labels[0]).all():
         raise ValueError(f"{', '.join(map(str, paths))}: needs at least two classes, found only '{labels[0]}'")
     channels = next((entry.channels for entry in entries if len(entry.files) > 1), ())
-    size = side or SMALL_SIDE
+    size = side or max(min_side, SMALL_SIDE)
     if bare := next((entry for entry in entries if entry.place and entry.place.size is None), None):
         warnings.warn(f"{bare.origin}: with no size column, {size} pixels are cut around each object", stacklevel=2)
-    groups, framing = groups_of(entries, warn=True), choose_framing(entries, side, max_side, size)
+    groups, framing = groups_of(entries, _LEAST_FIELDS), choose_framing(entries, side, (min_side, max_side), size)
     fitted = track(fit_entries(with_channel_order(entries, channels), framing, size), "Reading", len(entries))
     images, preprocessing = gather(fitted, [entry.title for entry in entries], framing)
     preprocessing = replace(preprocessing, channel_names=channels)
@@ -84,7 +92,7 @@ def load_test(
     check_memory(len(entries), preprocessing.channels, preprocessing.side)
     prepared = track(preprocessing.prepare_entries(entries), "Reading", len(entries))
     images, oversized = preprocessing.stack(prepared, len(entries))
-    return LabelledImages(images, labels, groups_of(entries, warn=False), preprocessing, *_where(entries), oversized)
+    return LabelledImages(images, labels, groups_of(entries, 1), preprocessing, *_where(entries), oversized)
 
 
 def _where(entries: Sequence[Entry]) -> tuple[list[str], np.ndarray | None]:

@@ -37,8 +37,11 @@ def span(longer: float, full_size: int | None, size_power: float) -> float:
     return longer if full_size is None else longer / min(longer / full_size, 1) ** size_power
 
 
-def choose_framing(entries: Sequence[Entry], side: int | None, max_side: int, size: int) -> Framing:
-    """`size` serves the objects that have none of their own. Raises MemoryError if the set cannot be held."""
+def choose_framing(entries: Sequence[Entry], side: int | None, limits: tuple[int, int], size: int) -> Framing:
+    """Without a `side`, one is chosen within `limits`. `size` serves the objects that have none of their own.
+
+    Raises MemoryError if the set cannot be held.
+    """
     sizes, channels = _survey(entries, size)
     small, usual, large = (round(value) for value in np.quantile(sizes, [_TAIL, 0.5, 1 - _TAIL]))
     full_size, power = None, 0.0
@@ -47,7 +50,7 @@ def choose_framing(entries: Sequence[Entry], side: int | None, max_side: int, si
     pixel_bytes = 4 * channels * len(entries)
     if side is None:
         affordable = max(math.isqrt(BUDGET_BYTES // pixel_bytes), SMALL_SIDE)
-        side = max(min(round(span(usual, full_size, power)), max_side, affordable), MIN_SIDE)
+        side = max(min(round(span(usual, full_size, power)), limits[1], affordable), limits[0])
     check_memory(len(entries), channels, side)
     return Framing(side, usual, full_size, power)
 

@@ -41,10 +41,12 @@ def training_labels(entries: Sequence[Entry]) -> np.ndarray:
         spellings.setdefault(_exact(label), label)
     seen: dict[str | float, Any] = {}
     for label in labels:
-        if _exact(other := seen.setdefault(_similar(label), label)) != _exact(label):
+        other = seen.setdefault(_similar(label), label)
+        zeros_are_meant = _NUMBER.fullmatch(str(label)) and not (firsts[label].origin or firsts[other].origin)
+        if _exact(other) != _exact(label) and not zeros_are_meant:
             raise ValueError(
                 f"{firsts[label].title}: the label '{label}' differs from '{other}' ({firsts[other].title}) only in "
-                "case, spacing or zeros; spell them alike if they are one class, or else rename one"
+                "case, spacing, zeros or a full stop; spell them alike if they are one class, or else rename one"
             )
     chosen = {label: spellings[_exact(label)] for label in labels}
     return np.array([chosen[entry.label] for entry in entries])
@@ -78,4 +80,4 @@ def _exact(label: Any) -> str:
 def _similar(label: Any) -> str | float:
     """A spreadsheet turns 007 into 7, and 1.10 into 1.1. Longer numbers are identifiers, which a float cannot hold."""
     text = str(label)
-    return float(text) if _NUMBER.fullmatch(text) and len(text) <= 15 else loose_name(text)
+    return float(text) if _NUMBER.fullmatch(text) and len(text) <= 15 else loose_name(text.removesuffix("."))

@@ -84,7 +84,7 @@ def _find_header(rows: Iterator[Sequence[Any]]) -> tuple[int, int, list[str]]:
 def _no_header(path: Path, advice: str = "") -> ValueError:
     return ValueError(
         f"{path}: found no header with a column named path in the first {_HEADER_ROWS} rows; "
-        f"name the column of image files path, and that of their classes label{advice}"
+        f"name the column of files path, or several path_CHANNEL, and that of the classes label{advice}"
     )
 
 

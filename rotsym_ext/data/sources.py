@@ -21,8 +21,6 @@ from .tables import OwnTableError, read_table
 
 Sources = StrPath | Iterable[StrPath]
 
-_LEAST_FIELDS = 5  # with fewer, no fifth of them can be held out
-
 
 def as_paths(sources: Sources) -> list[Path]:
     paths = list(map(Path, [sources] if isinstance(sources, str | os.PathLike) else sources))
@@ -76,12 +74,12 @@ def labelled_entries(sources: Sources, group_pattern: str | None, least_classes:
     return _without_repeats(entries)
 
 
-def groups_of(entries: Sequence[Entry], warn: bool) -> np.ndarray | None:
-    """Where no group is given, an object's is its field, and any other image is alone in its own."""
+def groups_of(entries: Sequence[Entry], least_fields: int) -> np.ndarray | None:
+    """Where no group is given, an object's is its field if there are enough, and any other image is alone."""
     real = _real_paths()
     fields = {real(entry) for entry in entries if entry.group is None and entry.place}
-    by_field = len(fields) + len({entry.group for entry in entries} - {None}) >= _LEAST_FIELDS
-    if fields and not by_field and warn:
+    by_field = len(fields) + len({entry.group for entry in entries} - {None}) >= least_fields
+    if fields and not by_field:
         warnings.warn(
             f"the objects lie in only {len(fields)} field(s), too few to hold whole fields out: a measured error "
             "holds for other objects of these fields, and may be higher in new ones. A group column sets the split",

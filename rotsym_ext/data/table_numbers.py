@@ -20,7 +20,7 @@ class Numbers:
         }
         # With no such value, three decimals throughout are a format. Beside whole numbers they may be thousands.
         if not self._marks and any(text.isdigit() for column in columns[:2] for text in column):
-            self._marks = set() if delimiter == ";" else {"."}
+            self._marks = {"."} if delimiter in (",", None) else set()
         elif not self._marks:
             self._marks = {",", "."}
 

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .entries import Entry, Place
-from .sheets import Sheet, cell_text, is_path_column, is_used_column, open_sheet
+from .sheets import Sheet, cell_text, is_used_column, open_sheet
 from .table_numbers import Numbers
 
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d{1,2}")
+_MEASURED = re.compile(r"[\d.,eE+ -]*|nan?", re.IGNORECASE)
 _NO_VALUE = {"na", "n/a", "nan", "null", "<na>"}
 _REPEATS = 3  # rows for each file, from which a table without x and y is taken to list objects
 # The columns that give away a table of `predict` or `explain`, and a report's images.csv.
@@ -37,7 +38,7 @@ def read_table(path: Path, labelled: bool) -> list[Entry]:
     if labelled:
         rows = _labelled(path, rows)
     filled = [name for name in columns if any(cells[name] for _, cells in rows)]
-    channels = tuple(sorted(filter(is_path_column, filled), key="path".__ne__)) or ("path",)
+    channels = _channels(filled, rows)
     axes = [name for name in ("x", "y", "size") if name in filled]
     if ("x" in axes) != ("y" in axes):
         raise ValueError(f"{path}: an object needs both x and y, but only {axes[0]} is given")
@@ -95,6 +96,13 @@ def _rows(path: Path, sheet: Sheet, columns: dict[str, list[int]]) -> Iterator[R
             yield number, cells
 
 
+def _channels(filled: list[str], rows: list[Row]) -> tuple[str, ...]:
+    """`path` comes first. A column of numbers, such as path_length, is a measurement."""
+    named = [name for name in filled if name.startswith("path_")]
+    others = tuple(name for name in named if not all(_MEASURED.fullmatch(cells[name]) for _, cells in rows))
+    return ("path", *others) if "path" in filled or not others else others
+
+
 def _labelled(path: Path, rows: list[Row]) -> list[Row]:
     bare = [number for number, cells in rows if not cells["label"]]
     if len(bare) == len(rows):
@@ -150,6 +158,7 @@ def _locator(folder: Path) -> Callable[[str], Path]:
 
     @functools.cache
     def locate(text: str) -> Path:
+        text = os.fsdecode(text.encode())  # file names are UTF-8 whatever the locale
         if os.path.exists(path := folder / text):
             return path
         typed = Path(text.replace("\\", "/"))
