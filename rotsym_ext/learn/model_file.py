@@ -16,6 +16,7 @@ from ..data.preprocessing import Preprocessing
 from ..data.value_range import ValueRange
 from ..files import StrPath
 from ..outputs import MODEL, MODEL_KEY, check_model_path, write_output
+from .backbone.checkpoint import MissingExtraError
 from .cnn.inference import FittedNetwork
 from .image_model import ImageModel
 from .migration import migrate
@@ -86,6 +87,8 @@ def load_model(path: StrPath, *, refittable: bool = True, device: str | torch.de
         header = json.loads(text)
         if header["version"] <= FORMAT_VERSION:
             return _restore(header, tensors, refittable, device)
+    except MissingExtraError as error:
+        raise MissingExtraError(f"{path}: {error}") from error
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path}: the model file is damaged ({str(error).splitlines()[0]})") from error
     raise ValueError(

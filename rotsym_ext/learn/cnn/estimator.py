@@ -2,6 +2,7 @@
 
 from functools import partial
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from sklearn.utils.class_weight import compute_sample_weight
 from torch import Tensor
 
 from ...data.value_range import Encoding
+from ...files import StrPath
+from ..backbone.fit import fit_backbone
+from ..backbone.pretrained import load_backbone
 from ..evaluation.holdout import inseparable
 from ..familiarity_fit import fit_familiarity
 from ..training import resolve_device
@@ -33,11 +37,13 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
         epochs: passes over the images. By default their number sets it, so that usual sets take about the same time.
         crop: the central share of the longer side that the network looks at. By default `fit` chooses it.
         max_size: a crop with a longer side is shrunk to this. By default `fit` chooses it.
+        backbone: a pretrained model on the Hugging Face Hub, or a folder with one, to vote beside the network.
         class_weight: "balanced", or a dict from label to weight.
         device: where to compute; by default the GPU if there is one.
         verbose: show progress bars, if standard error is a terminal.
 
-    After fitting, `crop_` and `size_` hold the crop and the side in pixels at which the network sees it.
+    After fitting, `crop_` and `size_` hold the crop and the side in pixels at which the network sees it, and
+    `backbone_.share` is a backbone's part of the vote.
     """
 
     def __init__(
@@ -48,6 +54,7 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
         epochs: int | None = None,
         crop: float | None = None,
         max_size: int | None = None,
+        backbone: StrPath | None = None,
         class_weight: str | dict[Any, float] | None = None,
         device: str | torch.device | None = None,
         verbose: bool = False,
@@ -57,6 +64,7 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
         self.epochs = epochs
         self.crop = crop
         self.max_size = max_size
+        self.backbone = backbone
         self.class_weight = class_weight
         self.device = device
         self.verbose = verbose
@@ -75,15 +83,18 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
             check_scalar(self.max_size, "max_size", Integral, min_val=1)
         if self.epochs is not None:
             check_scalar(self.epochs, "epochs", Integral, min_val=1)
+        if self.backbone is not None:
+            check_scalar(self.backbone, "backbone", (str, PathLike))
         device = resolve_device(self.device)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         if hasattr(self, "network_"):
             del self.network_  # a fit that fails must not leave an old network with new labels
         data = training_set(self, X, y, sample_weight, groups)
         weights = data.weights * self._class_weights(data)
+        pretrained = None if self.backbone is None else load_backbone(self.backbone)
         squares = as_squares(data.images, frame_side(data.images, self.crop, self.max_size))
         self.value_range_, sets = data.value_range(squares), inseparable(squares, data.groups)
-        network, _, _ = fit_network(
+        cnn = fit_network(
             torch.from_numpy(squares),
             data.targets,
             weights,
@@ -97,16 +108,22 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
             device=device,
             verbose=self.verbose,
         )
-        score, rng = partial(score_squares, network.to(device)), np.random.default_rng(seed)
+        score, rng = partial(score_squares, cnn.network.to(device)), np.random.default_rng(seed)
         self.familiarity_ = fit_familiarity(lambda images, _: score(images)[1:], squares, data.targets, sets, rng)
-        self.network_ = network.cpu()
+        self.backbone_ = None
+        if pretrained is not None:
+            self.backbone_ = fit_backbone(
+                pretrained, cnn, squares, data.targets, weights, sets, rng=rng, device=device, verbose=self.verbose
+            )
+        self.network_ = cnn.network.cpu()
         return self
 
     @classmethod
     def restore(cls, tensors: dict[str, Tensor], metadata: dict[str, Any], classes: np.ndarray) -> Any:
         """The inverse of `export`."""
         self = super().restore(tensors, metadata, classes)
-        return self.set_params(flip=self.network_.flip, crop=self.crop_, max_size=self.size_)
+        backbone = self.backbone_ and self.backbone_.name
+        return self.set_params(flip=self.network_.flip, crop=self.crop_, max_size=self.size_, backbone=backbone)
 
     def _fitted_images(self, X: ArrayLike) -> tuple[np.ndarray, Encoding]:
         return fitted_images(self, X)

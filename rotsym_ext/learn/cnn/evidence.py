@@ -57,13 +57,13 @@ class Evidence:
 
 
 @torch.no_grad()
-def find_evidence(network: Network, image: Tensor) -> Evidence:
+def find_evidence(network: Network, image: Tensor, label: int | None = None) -> Evidence:
     """Share the predicted class's lead out among the pixels of (C, side, side), by integrated gradients.
 
     A feature's field spans most of the image, so the op's winning positions would place the evidence only roughly.
     """
     side = image.shape[-1]
-    label = int(network(image[None]).argmax())
+    label = int(network(image[None]).argmax()) if label is None else label
     shares = torch.stack([_integrate(network, image, baseline, label) for baseline in _baselines(network, image)])
     heat = gaussian_filter(shares.mean(0).cpu().numpy(), side * network.architecture.crop * _HEAT_BLUR, mode="constant")
     y, x = divmod(int(heat.argmax()), side)

@@ -4,15 +4,16 @@ import copy
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...data.resize import fit_square
-from ..familiarity import texture
+from ..backbone.expert import Backbone
+from ..familiarity import texture, with_prefix
 from ..prediction import FittedClassifier, Scores, check_stored_shape
 from ..training import resolve_device
 from .network import Architecture, Network
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from .evidence import Evidence
 
 _CPU_BATCH, _GPU_BATCH = 32, 256
+_BACKBONE = "backbone."
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class FittedNetwork(FittedClassifier):
@@ -29,6 +33,7 @@ class FittedNetwork(FittedClassifier):
     KIND = "cnn"
 
     network_: Network
+    backbone_: Backbone | None = None
 
     @property
     def crop_(self) -> float:
@@ -52,14 +57,20 @@ class FittedNetwork(FittedClassifier):
 
     def evidence(self, images: np.ndarray) -> list["Evidence"]:
         """`explain` on the network's own square, for images that are on the model's scale."""
-        from .evidence import find_evidence  # it needs SciPy, which prediction does not wait for
+        # These need SciPy, which prediction does not wait for.
+        from ..backbone.evidence import joint_evidence
+        from .evidence import find_evidence
 
-        network, squares = self._placed_network(), torch.from_numpy(self._as_input(images))
-        return [find_evidence(network, square) for square in squares.to(network.centre.device)]
+        network, backbone = self._placed(self.network_), self.backbone_ and self._placed(self.backbone_)
+        find = find_evidence if backbone is None else partial(joint_evidence, backbone)
+        return [find(network, square) for square in torch.from_numpy(self._as_input(images)).to(network.centre.device)]
 
     def export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, metadata = super().export()
         metadata.update(architecture=dataclasses.asdict(self.network_.architecture), flip=self.network_.flip)
+        if self.backbone_ is not None:
+            own, metadata["backbone"] = self.backbone_.export()
+            tensors.update({_BACKBONE + name: tensor for name, tensor in own.items()})
         return {**tensors, **self.network_.state_dict()}, metadata
 
     @classmethod
@@ -72,6 +83,10 @@ class FittedNetwork(FittedClassifier):
         with torch.device("meta"):  # the tensors bring their own memory, so a false size costs none
             network = Network(architecture, metadata["flip"])
         self = cls()
+        if "backbone" in metadata:
+            own = with_prefix(tensors, _BACKBONE)
+            self.backbone_ = Backbone.restore(own, metadata["backbone"], architecture, network.flip)
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_BACKBONE)}
         network.load_state_dict(self._restore(tensors, metadata, classes), assign=True)
         self.network_ = network.eval()
         return self
@@ -83,26 +98,31 @@ class FittedNetwork(FittedClassifier):
         return as_squares(images, self.network_.architecture.side)
 
     def _scorer(self) -> Callable[[np.ndarray], Scores]:
-        return partial(score_squares, self._placed_network())
+        return partial(
+            score_squares, self._placed(self.network_), backbone=self.backbone_ and self._placed(self.backbone_)
+        )
 
-    def _placed_network(self) -> Network:
-        """The stored network stays on the CPU, where any machine can unpickle it."""
+    def _placed(self, module: Module) -> Module:
+        """The stored modules stay on the CPU, where any machine can unpickle them."""
         device = resolve_device(self.device)
-        return self.network_ if device.type == "cpu" else copy.deepcopy(self.network_).to(device)
+        return module if device.type == "cpu" else copy.deepcopy(module).to(device)
 
 
 @torch.no_grad()
-def score_squares(network: Network, squares: np.ndarray) -> Scores:
+def score_squares(network: Network, squares: np.ndarray, backbone: Backbone | None = None) -> Scores:
     device = network.centre.device
     size = _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
+    size = size if backbone is None else backbone.batch_size()
     batches = (batch.to(device) for batch in torch.from_numpy(squares).split(size))
-    parts = [score_batch(network, batch) for batch in batches]
+    parts = [score_batch(network, batch, backbone) for batch in batches]
     return Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
 
-def score_batch(network: Network, frames: Tensor) -> Scores:
+def score_batch(network: Network, frames: Tensor, backbone: Backbone | None = None) -> Scores:
     """All in torch, so that it can be exported."""
-    return Scores(*network.logits_and_features(frames), texture(network.standardise(frames)))
+    logits, features = network.logits_and_features(frames)
+    logits = logits if backbone is None else backbone.vote(logits, frames)
+    return Scores(logits, features, texture(network.standardise(frames)))
 
 
 def as_squares(images: np.ndarray, side: int) -> np.ndarray:
