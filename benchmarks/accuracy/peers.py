@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from augment import augment
 from e2cnn import gspaces
 from e2cnn import nn as enn
 from torch import Tensor, nn
@@ -15,7 +16,6 @@ KERNEL_SIZES = (5, 5, 5, 5, 3)
 HALVE_AFTER = (1, 3)
 ORIENTATIONS = 8
 BATCH_SIZE = 20
-MAX_SHIFT = 0.03
 
 warnings.filterwarnings("ignore", message="indexing with dtype torch.uint8", module="e2cnn")
 
@@ -72,7 +72,7 @@ class Peer:
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
         for _ in range(self.epochs):
             for rows in torch.randperm(len(inputs), device=self.device).split(BATCH_SIZE):
-                outputs = self.network(self._augment(inputs[rows]))
+                outputs = self.network(augment(inputs[rows], self.flip))
                 optimiser.zero_grad()
                 nn.functional.cross_entropy(outputs, targets[rows], label_smoothing=0.05).backward()
                 optimiser.step()
@@ -87,12 +87,3 @@ class Peer:
 
     def _standardised(self, images: np.ndarray) -> Tensor:
         return torch.from_numpy((images - self.mean) / self.std).to(self.device)
-
-    def _augment(self, images: Tensor) -> Tensor:
-        count = len(images)
-        angle = torch.rand(count, device=self.device) * math.tau
-        mirror = torch.randint(2, (count,), device=self.device) * 2 - 1 if self.flip else 1
-        x, y = (torch.rand(2, count, device=self.device) * 2 - 1) * 2 * MAX_SHIFT  # the grid spans 2
-        maps = torch.stack([mirror * angle.cos(), -angle.sin(), x, mirror * angle.sin(), angle.cos(), y], 1)
-        grid = nn.functional.affine_grid(maps.view(count, 2, 3), list(images.shape), align_corners=False)
-        return nn.functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)

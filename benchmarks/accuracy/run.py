@@ -8,9 +8,7 @@ the output file, and those already there are not run again.
 """
 
 import argparse
-import json
 import time
-from collections import defaultdict
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from peers import Peer, SteerableCNN, plain_cnn
+from results import Cells, Results
 from sets import SETS, Part, Set, draw
 
 from rotsym_ext import RotationInvariantClassifier
@@ -26,7 +25,6 @@ from rotsym_ext.learn.scattering_svm import ScatteringClassifier
 
 METHODS = ("rotsym", "steerable", "plain", "scattering")
 MAX_PEER_EPOCHS = 100  # the estimator's own limit
-KEYS = ("set", "labels", "method", "seed")
 
 
 def build(method: str, case: Set, labels: int, seed: int, device: str) -> Any:
@@ -53,10 +51,7 @@ def measure(model: Any, training: Part, test: Part, device: str) -> dict[str, fl
     }
 
 
-def report(results: list[dict[str, Any]], plot: Path | None) -> None:
-    cells = defaultdict(list)
-    for result in results:
-        cells[result["set"], result["labels"], result["method"]].append(result)
+def report(cells: Cells, plot: Path | None) -> None:
     means = {
         key: {name: np.mean([run[name] for run in runs]) for name in ("error", "expected_error", "seconds")}
         for key, runs in sorted(cells.items())
@@ -104,23 +99,16 @@ def main() -> None:
     options = parser.parse_args()
 
     torch.optim.AdamW([torch.zeros(1)])  # its first use imports for seconds, which is no part of a peer's fit
-    options.output.touch()
-    results = [json.loads(line) for line in options.output.read_text().splitlines()]
-    machine = {"threads": torch.get_num_threads(), "device": options.device}
-    if not all(machine.items() <= result.items() for result in results):
-        parser.error(f"{options.output} was measured on another device or number of threads")
-    done = {tuple(result[key] for key in KEYS) for result in results}
+    results = Results(options.output, options.device)
     for name in options.sets:
         case = SETS[name]
         pool, test = case.load(options.data)
         for labels, seed, method in product(options.labels or [case.labels], range(options.seeds), options.methods):
-            if (name, labels, method, seed) not in done:
+            if (name, labels, method, seed) not in results:
                 model = build(method, case, labels, seed, options.device)
                 figures = measure(model, draw(pool, labels, seed), test, options.device)
-                results.append(dict(zip(KEYS, (name, labels, method, seed), strict=True)) | machine | figures)
-                with options.output.open("a") as file:
-                    print(json.dumps(results[-1]), file=file)
-    report(results, options.plot)
+                results.add((name, labels, method, seed), figures)
+    report(results.cells(), options.plot)
 
 
 if __name__ == "__main__":
