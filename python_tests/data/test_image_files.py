@@ -136,6 +136,7 @@ REFUSED = {
     "scan.dcm": (lambda path: path.write_bytes(bytes(128) + b"DICM" + bytes(99)), "DICOM files are not supported"),
     "scan.tif": (lambda path: path.write_bytes(b"II*\0" + bytes(124) + b"DICM" + bytes(99)), "DICOM"),
     "sky.png": (lambda path: path.write_bytes(b"SIMPLE  =                    T".ljust(2880)), "damaged"),
+    "cells.csv": (lambda path: path.write_text("path,label"), "a table"),
     "phone.jpg": (lambda path: path.write_bytes(b"\0\0\0\x18ftypheic" + bytes(99)), "HEIC"),
     "figure.png": (pillow(RGB, format="PDF"), "PDF"),
     "wavelets.jpg": (lambda path: path.write_bytes(imagecodecs.jpeg2k_encode(RGB)), "JPEG 2000"),

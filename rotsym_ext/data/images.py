@@ -26,6 +26,7 @@ from .missing import fits_float32
 from .npy import npy_shape, read_npy
 from .picture import MAX_CHANNELS, MAX_PIXELS, Picture, UnusableError, channels_first, check_size, finish, make_picture
 from .pillow import pillow_shape, read_with_pillow
+from .sheets import TABLE_SUFFIXES
 
 __all__ = [
     "MAX_CHANNELS",
@@ -75,7 +76,7 @@ def _decoder(path: StrPath) -> Iterator[tuple[Callable[[StrPath], Picture], Call
         else:
             yield partial(read_with_pillow, header=header), pillow_shape
     except Exception as error:  # each decoder has its own exception types
-        raise ValueError(f"{path}: {_cause(error, unsupported_format(header, Path(path).suffix))}") from error
+        raise ValueError(f"{path}: {_cause(error, header, Path(path).suffix.lower())}") from error
     finally:
         _reading.reset(token)
 
@@ -90,8 +91,10 @@ def from_array(array: np.ndarray, name: str) -> Picture:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _cause(error: Exception, other_format: str | None) -> str:
-    if other_format:
+def _cause(error: Exception, header: bytes, suffix: str) -> str:
+    if suffix in (*TABLE_SUFFIXES, ".npz"):
+        return "a table or a set of images, where one image is expected"
+    if other_format := unsupported_format(header, suffix):
         return f"{other_format} files are not supported; export the image as TIFF or PNG"
     if isinstance(error, UnusableError):
         return str(error)

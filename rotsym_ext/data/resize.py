@@ -1,12 +1,14 @@
 """Fit images of any shape into one square."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 _STRIP_VALUES = 2**19  # a strip of an image stays in the cache while it is converted and filtered
 _BLOCK_LENGTH = 2**13  # longer axes have their taps in several blocks, each without its rows of zeros
+_BLOCK_TARGETS, _DENSE_SIDE = 32, 64  # so do larger squares, with about this many of their pixels in a block
 _FADE = 1 / 16  # of a square's side, over which an image's edge passes into the ground
 
 
@@ -87,7 +89,7 @@ def _reach(taps: np.ndarray) -> slice:
     return slice(reached[0], reached[-1] + 1) if len(reached) else slice(0)
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=16)
 def _taps(length: int, side: int, longest: float, faded: bool) -> list[_Block]:
     """An anti-aliasing triangle filter, (side, length). Each row sums to the share of it that the image covers."""
     step = longest / side
@@ -98,8 +100,9 @@ def _taps(length: int, side: int, longest: float, faded: bool) -> list[_Block]:
         edge = centres.clip(-(length - 1) / 2, (length - 1) / 2)
         centres, covered = edge, fade(np.abs(centres - edge) / step, side)
     blocks, totals = [], np.zeros(side)
-    for start in range(0, length, _BLOCK_LENGTH):
-        sources = np.arange(start, min(start + _BLOCK_LENGTH, length)) - (length - 1) / 2
+    count = _BLOCK_LENGTH if side <= _DENSE_SIDE else min(math.ceil(_BLOCK_TARGETS * radius), _BLOCK_LENGTH)
+    for start in range(0, length, count):
+        sources = np.arange(start, min(start + count, length)) - (length - 1) / 2
         targets = _reach(((sources[0] - radius < centres) & (centres < sources[-1] + radius))[:, None])
         taps = np.abs((sources / radius).astype(np.float32) - (centres[targets, None] / radius).astype(np.float32))
         taps = np.maximum(1 - taps, 0)
