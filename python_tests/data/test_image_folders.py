@@ -93,6 +93,13 @@ def test_images_of_other_types_are_not_dropped_in_silence(folder):
             read(folder)
 
 
+def test_an_array_named_after_a_picture_is_no_further_example(folder):
+    for name in ("p0_1", "p1_1_mask", "p0_1_2", "other"):
+        np.save(folder / "a" / name, np.full((16, 16), 51, np.uint8))
+    with pytest.warns(UserWarning, match=r"left out 2 image.*p0_1\.npy"):
+        assert len(load_labelled(folder).labels) == 8
+
+
 def test_a_grey_model_takes_colour_files(folder):
     preprocessing = load_labelled(folder).preprocessing
     save(folder / "green.png", (8, 8, 3), (0, 255, 0))

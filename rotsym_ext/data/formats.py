@@ -3,8 +3,8 @@
 import re
 
 _PICTURE_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".tif", ".tiff", ".webp")
-FITS_SUFFIXES = (".fit", ".fits", ".fits.gz", ".fts", ".fz")
-SUFFIXES = (*_PICTURE_SUFFIXES, *FITS_SUFFIXES, ".npy")
+ARRAY_SUFFIXES = (".fit", ".fits", ".fits.gz", ".fts", ".fz", ".npy")
+SUFFIXES = (*_PICTURE_SUFFIXES, *ARRAY_SUFFIXES)
 FITS_SIGNATURE, NPY_SIGNATURE = b"SIMPLE  =", b"\x93NUMPY"
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 HEADER_BYTES = 348  # NIfTI's signature lies furthest in

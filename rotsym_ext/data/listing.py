@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..files import StrPath
 from ..outputs import is_output
+from .formats import ARRAY_SUFFIXES
 from .images import SUFFIXES, UNSUPPORTED_SUFFIXES
 from .labels import loose_name
 from .npy import may_be_image
@@ -20,6 +21,7 @@ _TRAINING_SPLITS = {"train", "training"}
 _OTHER_SPLITS = {"test", "testing", "val", "valid", "validation"}
 _IMAGE_FOLDER = re.compile(r"(.*[ _-])?(images?|imgs?|raw|inputs?|originals?)")
 _MASK_FOLDER = re.compile(r"(.*[ _-])?(masks?|labels?|annotations?|segmentations?|ground[ _-]?truths?|gt)")
+_SIDECAR_ENDING = re.compile(r"[ _.-][a-z]+$", re.IGNORECASE)
 _KNOWN_TYPES = f"known types: {', '.join(SUFFIXES)}"
 
 
@@ -55,8 +57,8 @@ def list_classes(root: Path, least: int) -> dict[str, list[Path]]:
         raise ValueError(f"{root}: needs one sub-folder for {classes_needed}, found {found}{advice}")
     _check_class_names(root, [folder.name for folder in folders])
     classes = {
-        unicodedata.normalize("NFC", folder.name): _images_in(folder, "this class has no images")  # macOS parts accents
-        for folder in folders
+        unicodedata.normalize("NFC", folder.name): _without_sidecars(_images_in(folder, "this class has no images"))
+        for folder in folders  # macOS parts accents
     }
     _check_for_masks({root / folder for path in chain(*classes.values()) for folder in path.relative_to(root).parents})
     _warn_of(_users(filter(_is_image, entries)), "outside the class folders")
@@ -73,6 +75,16 @@ def _images_in(folder: Path, absence: str) -> list[Path]:
         raise ValueError(f"{folder}: {absence}{but} ({_KNOWN_TYPES})")
     _warn_of(others, f"of types that are not searched for ({_KNOWN_TYPES})")
     return images
+
+
+def _without_sidecars(files: list[Path]) -> list[Path]:
+    """An array named after a picture beside it, such as a.npy or a_mask.npy for a.png, is no further example."""
+    arrays = [file for file in files if file.name.lower().endswith(ARRAY_SUFFIXES)]
+    pictures = {os.path.splitext(file)[0] for file in set(files).difference(arrays)} if arrays else set()
+    stems = {file: os.path.splitext(file)[0] for file in arrays}
+    sidecars = {file for file, stem in stems.items() if {stem, _SIDECAR_ENDING.sub("", stem)} & pictures}
+    _warn_of(sorted(sidecars), "named after a picture beside them")
+    return [file for file in files if file not in sidecars] if sidecars else files
 
 
 def _users(entries: Iterable[os.DirEntry[str]]) -> list[Path]:
