@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstring>
+#include <memory>
 
 #include "core/plan.h"
 #include "cpu/kernels.h"
@@ -31,7 +32,9 @@ bool signal_raised() {
 class CpuRunner {
  public:
   CpuRunner(uintptr_t parallel_for, int count, bool doubles)
-      : threads_{reinterpret_cast<Threads::ParallelFor>(parallel_for), count}, kernels_(cpu_kernels(doubles)) {}
+      : threads_{reinterpret_cast<Threads::ParallelFor>(parallel_for), count},
+        kernels_(cpu_kernels(doubles)),
+        sampling_(cpu_sampling_kernels(doubles)) {}
 
   int64_t forward(const Plan& plan, int64_t batch, const Addresses& inputs, uintptr_t values, uintptr_t indices) const {
     const Arguments arguments{batch, Tensors(inputs), pointer(values), static_cast<int64_t*>(pointer(indices)), {}};
@@ -47,11 +50,24 @@ class CpuRunner {
   }
   void rotate(Canvas canvas, std::vector<View> views, int64_t batch, uintptr_t images, uintptr_t rotated) const {
     const Rotation job{canvas, std::move(views), batch, pointer(images), pointer(rotated)};
-    run([&](const Threads& threads) { kernels_.rotate(job, threads); });
+    run([&](const Threads& threads) { sampling_.rotate(job, threads); });
   }
   void rotate_backward(Canvas canvas, std::vector<View> views, int64_t batch, uintptr_t grad, uintptr_t images) const {
     const Rotation job{canvas, std::move(views), batch, pointer(images), pointer(grad)};
-    run([&](const Threads& threads) { kernels_.rotate_backward(job, threads); });
+    run([&](const Threads& threads) { sampling_.rotate_backward(job, threads); });
+  }
+  void unrotate(Canvas canvas, std::vector<View> views, int angles, int first, int count, Reduce reduce, bool backward,
+                int64_t batch, uintptr_t maps, uintptr_t results, uintptr_t winners) const {
+    const Unrotation job{canvas,
+                         std::move(views),
+                         angles,
+                         {first, first + count},
+                         reduce,
+                         batch,
+                         pointer(maps),
+                         pointer(results),
+                         static_cast<int32_t*>(pointer(winners))};
+    run([&](const Threads& threads) { (backward ? sampling_.unrotate_backward : sampling_.unrotate)(job, threads); });
   }
 
   CpuEstimate estimate_forward(const Plan& plan, int64_t batch) const {
@@ -80,7 +96,21 @@ class CpuRunner {
 
   const Threads threads_;
   const Kernels& kernels_;
+  const SamplingKernels& sampling_;
 };
+
+// `fills` holds one number, or one for each channel. The canvas owns them, so it must outlive its copies.
+std::shared_ptr<Canvas> make_canvas(int channels, int height, int width, int rows, int cols, Boundary boundary,
+                                    std::vector<double> fills, bool bilinear) {
+  struct Owner {
+    Canvas canvas;
+    std::vector<double> fills;
+  };
+  const auto owner = std::make_shared<Owner>(Owner{{}, std::move(fills)});
+  const double* const each = owner->fills.size() > 1 ? owner->fills.data() : nullptr;
+  owner->canvas = {channels, height, width, rows, cols, boundary, bilinear, owner->fills.at(0), each};
+  return {owner, &owner->canvas};
+}
 
 void bind_plan(py::module_& module) {
   module.attr("FRACTION_BITS") = kFractionBits;
@@ -93,16 +123,17 @@ void bind_plan(py::module_& module) {
       .value("constant", Boundary::kConstant)
       .value("edge", Boundary::kEdge)
       .value("reflect", Boundary::kReflect);
-  py::class_<Canvas>(module, "Canvas")
-      .def(py::init([](int channels, int height, int width, int rows, int cols, Boundary boundary,
-                       const std::vector<double>& fills, bool) {
-        return Canvas{channels, height, width, rows, cols, boundary != Boundary::kConstant, fills.at(0)};
-      }));
+  py::class_<Canvas, std::shared_ptr<Canvas>>(module, "Canvas").def(py::init(&make_canvas));
+  py::enum_<Reduce>(module, "Reduce")
+      .value("none", Reduce::kNone)
+      .value("mean", Reduce::kMean)
+      .value("max", Reduce::kMax);
   py::enum_<Pool>(module, "Pool").value("none", Pool::kNone).value("max", Pool::kMax).value("avg", Pool::kAverage);
   py::class_<Layer>(module, "Layer").def(py::init<int, int, int, int, double, Pool>());
   py::enum_<Output>(module, "Output").value("maximum", Output::kMaximum).value("maps", Output::kMaps);
   py::class_<Plan>(module, "Plan")
-      .def(py::init<Canvas, std::vector<View>, std::vector<Layer>, int, int, int, bool, Output>());
+      .def(py::init<Canvas, std::vector<View>, std::vector<Layer>, int, int, int, bool, Output>(),
+           py::keep_alive<1, 2>());
 }
 
 void bind_cpu(py::module_& module) {
@@ -114,7 +145,8 @@ void bind_cpu(py::module_& module) {
       .def("forward", &CpuRunner::forward)
       .def("backward", &CpuRunner::backward)
       .def("rotate", &CpuRunner::rotate)
-      .def("rotate_backward", &CpuRunner::rotate_backward);
+      .def("rotate_backward", &CpuRunner::rotate_backward)
+      .def("unrotate", &CpuRunner::unrotate);
   module.def("cpu_targets", &cpu_targets);
   module.def("cpu_target", &cpu_target);
   module.def("set_cpu_target", &set_cpu_target);

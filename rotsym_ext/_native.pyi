@@ -31,6 +31,11 @@ class Canvas:
         /,
     ) -> None: ...
 
+class Reduce:
+    none: Reduce
+    mean: Reduce
+    max: Reduce
+
 class Pool:
     none: Pool
     max: Pool
@@ -65,6 +70,21 @@ class CpuRunner:
     ) -> None: ...
     def rotate(self, canvas: Canvas, views: list[View], batch: int, images: int, turned: int, /) -> None: ...
     def rotate_backward(self, canvas: Canvas, views: list[View], batch: int, grad: int, images: int, /) -> None: ...
+    def unrotate(
+        self,
+        canvas: Canvas,
+        views: list[View],
+        angles: int,
+        first: int,
+        count: int,
+        reduce: Reduce,
+        backward: bool,
+        batch: int,
+        maps: int,
+        results: int,
+        winners: int,
+        /,
+    ) -> None: ...
 
 class Layout:
     cheapest: Layout

@@ -27,7 +27,8 @@ struct Halo {
 ROTSYM_SHARED inline Box argmax_candidates(const Canvas& canvas, const View& view, const Layer& first, const Halo& halo,
                                            const Box& tile) {
   const Box outputs{halo.unclipped(tile.rows), halo.unclipped(tile.cols)};
-  if (canvas.edge || !outputs.rows.within(halo.limit.rows) || !outputs.cols.within(halo.limit.cols)) return tile;
+  if (!canvas.constant_fill() || !outputs.rows.within(halo.limit.rows) || !outputs.cols.within(halo.limit.cols))
+    return tile;
   const Span rows = first.input_span(outputs.rows), cols = first.input_span(outputs.cols);
   if (!rows.within(canvas.rows) || !cols.within(canvas.cols)) return tile;
   if (!canvas.misses(view, rows, cols)) return tile;

@@ -1,4 +1,4 @@
-// Chooses at run time among the instruction sets that target.cpp was compiled for.
+// Chooses at run time among the instruction sets that target.cpp and sampling.cpp were compiled for.
 #include <atomic>
 #include <stdexcept>
 
@@ -6,23 +6,35 @@
 
 namespace rotsym {
 
-#define ROTSYM_DECLARE(target)     \
-  namespace target##_float {       \
-    extern const Kernels kKernels; \
-  }                                \
-  namespace target##_double {      \
-    extern const Kernels kKernels; \
+#define ROTSYM_DECLARE_BUILD(name)                      \
+  namespace name {                                      \
+  extern const Kernels kKernels;                        \
+  extern const SamplingKernels kSamplingKernels;        \
+  constexpr Build kBuild{&kKernels, &kSamplingKernels}; \
   }
+#define ROTSYM_DECLARE(target) ROTSYM_DECLARE_BUILD(target##_float) ROTSYM_DECLARE_BUILD(target##_double)
 
+// One instruction set and one dtype.
+struct Build {
+  const Kernels* kernels;
+  const SamplingKernels* sampling;
+};
+
+#ifdef ROTSYM_WITH_BASELINE
 ROTSYM_DECLARE(baseline)
+#endif
+#ifdef ROTSYM_WITH_AVX2
 ROTSYM_DECLARE(avx2)
+#endif
+#ifdef ROTSYM_WITH_AVX512
 ROTSYM_DECLARE(avx512)
+#endif
 
 namespace {
 
 struct Target {
   const char* name;
-  const Kernels *floats, *doubles;
+  Build floats, doubles;
 };
 
 const std::vector<Target>& targets() {
@@ -31,16 +43,16 @@ const std::vector<Target>& targets() {
 #ifdef ROTSYM_WITH_AVX512
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("avx512f") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
-      found.push_back({"avx512", &avx512_float::kKernels, &avx512_double::kKernels});
+      found.push_back({"avx512", avx512_float::kBuild, avx512_double::kBuild});
 #endif
 #ifdef ROTSYM_WITH_AVX2
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-      found.push_back({"avx2", &avx2_float::kKernels, &avx2_double::kKernels});
+      found.push_back({"avx2", avx2_float::kBuild, avx2_double::kBuild});
 #endif
 #ifdef __aarch64__
-    found.push_back({"neon", &baseline_float::kKernels, &baseline_double::kKernels});
+    found.push_back({"neon", baseline_float::kBuild, baseline_double::kBuild});
 #elif defined(ROTSYM_WITH_BASELINE)
-    found.push_back({"baseline", &baseline_float::kKernels, &baseline_double::kKernels});
+    found.push_back({"baseline", baseline_float::kBuild, baseline_double::kBuild});
 #endif
     if (found.empty())
       throw std::runtime_error("rotsym_ext was built for another CPU; `make kernels` builds it for every CPU");
@@ -50,6 +62,11 @@ const std::vector<Target>& targets() {
 }
 
 std::atomic<size_t> chosen{0};
+
+const Build& chosen_build(bool doubles) {
+  const Target& target = targets()[chosen];
+  return doubles ? target.doubles : target.floats;
+}
 
 }  // namespace
 
@@ -71,9 +88,8 @@ void set_cpu_target(const std::string& name) {
                               "), got '" + name + "'");
 }
 
-const Kernels& cpu_kernels(bool doubles) {
-  const Target& target = targets()[chosen];
-  return doubles ? *target.doubles : *target.floats;
-}
+const Kernels& cpu_kernels(bool doubles) { return *chosen_build(doubles).kernels; }
+
+const SamplingKernels& cpu_sampling_kernels(bool doubles) { return *chosen_build(doubles).sampling; }
 
 }  // namespace rotsym

@@ -18,6 +18,20 @@ struct Rotation {
   void* rotated;  // (batch, views, channels, rows, cols), or their gradient
 };
 
+enum class Reduce { kNone, kMean, kMax };
+
+struct Unrotation {
+  Canvas canvas;            // from the maps to the results
+  std::vector<View> views;  // all of them: `angles`, and as many again if mirrored
+  int angles;
+  Span chunk;  // the views that `maps` holds
+  Reduce reduce;
+  int64_t batch;
+  void* maps;        // (batch, chunk, channels, image_rows, image_cols), or their gradient
+  void* results;     // (batch, channels, rows, cols), with the chunk's views second for kNone; or their gradient
+  int32_t* winners;  // like `results`, for kMax: written forward, read backward
+};
+
 struct ForwardReport {
   int64_t multiplications;       // by weights
   std::vector<int64_t> inexact;  // the rows of `values` that failed a Winograd guard, for recompute.h
@@ -28,11 +42,17 @@ struct Kernels {
   // Returns the number of multiplications by weights that it did.
   int64_t (*forward)(const Plan&, const Arguments&, const Threads&);
   void (*backward)(const Plan&, const Arguments&, const Threads&);
-  void (*rotate)(const Rotation&, const Threads&);
-  void (*rotate_backward)(const Rotation&, const Threads&);
   // The cost model's estimate for a pass under `cpu_overrides`, in the many-lanes layout unless they force the other.
   // It reads only the batch size and, for the backward pass, the gradient and the indices.
   CpuEstimate (*estimate)(const Plan&, const Arguments&, bool backward);
+};
+
+// Likewise, for the ops that only sample.
+struct SamplingKernels {
+  void (*rotate)(const Rotation&, const Threads&);
+  void (*rotate_backward)(const Rotation&, const Threads&);
+  void (*unrotate)(const Unrotation&, const Threads&);
+  void (*unrotate_backward)(const Unrotation&, const Threads&);
 };
 
 // The instruction sets that this CPU can run, best first.
@@ -40,5 +60,6 @@ std::vector<std::string> cpu_targets();
 std::string cpu_target();
 void set_cpu_target(const std::string& name);
 const Kernels& cpu_kernels(bool doubles);
+const SamplingKernels& cpu_sampling_kernels(bool doubles);
 
 }  // namespace rotsym

@@ -11,7 +11,6 @@
 #include "cpu/forward/maps_output.h"
 #include "cpu/forward/recompute.h"
 #include "cpu/kernels.h"
-#include "cpu/sampling/rotate.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
@@ -112,7 +111,7 @@ static CpuEstimate estimate(const Plan& plan, const Arguments& arguments, bool b
   return estimate_in_layout(plan, arguments, backward);
 }
 
-extern const Kernels kKernels{forward, backward, rotate, rotate_backward, estimate};
+extern const Kernels kKernels{forward, backward, estimate};
 
 }  // namespace rotsym::ROTSYM_TARGET
 

@@ -115,7 +115,7 @@ class Forward {
     const double area = static_cast<double>(canvas.rows) * canvas.cols;
     // Even a wide receptive field misses the image from the corners' tips.
     const double skipped = (1 - computed_share(plan_)) * area + 0.15 * (area - static_cast<double>(canvas.plane()));
-    return !canvas.edge && skipped * schedule_.aligned_views() > 2.0 * small.rows * small.cols;
+    return canvas.constant_fill() && skipped * schedule_.aligned_views() > 2.0 * small.rows * small.cols;
   }
 
   Background background(int group) const {

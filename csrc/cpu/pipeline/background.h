@@ -43,8 +43,7 @@ class Background {
     const Size size = Shape(plan).canvas;
     canvas.rows = size.rows;
     canvas.cols = size.cols;
-    const View nowhere{{-1, 0, 0}, {-1, 0, 0}};
-    return Plan(canvas, {nowhere}, plan.layers, 1, plan.heads, plan.bound, false);
+    return Plan(canvas, {kNowhere}, plan.layers, 1, plan.heads, plan.bound, false);
   }
 
   Background() = default;

@@ -107,7 +107,7 @@ inline double computed_share(const Plan& plan) {
   const Canvas& canvas = plan.canvas;
   const Size field = receptive_field(plan);
   const double rows = canvas.image_rows + field.rows, cols = canvas.image_cols + field.cols;
-  return canvas.edge ? 1 : std::min(1.0, rows * cols / canvas.rows / canvas.cols);
+  return !canvas.constant_fill() ? 1 : std::min(1.0, rows * cols / canvas.rows / canvas.cols);
 }
 
 // Bundles of one shape, and their cost.

@@ -43,7 +43,7 @@ class ForwardTiling {
 
     // A large canvas has many blank tiles, which miss the image.
     const double size = blank_tile_size(plan, strip);
-    if (may_drop && !plan.canvas.edge && std::min(rows, cols) >= kFewestBlankTiles * size) {
+    if (may_drop && plan.canvas.constant_fill() && std::min(rows, cols) >= kFewestBlankTiles * size) {
       ForwardTiling sparse(plan, images, blocks, pass,
                            {static_cast<int>(rows / size), std::max(across, static_cast<int>(cols / size))}, false);
       sparse.drop_blank_tiles();

@@ -160,19 +160,21 @@ ROTSYM_INLINE bool any(RegisterInts mask) {
 }
 
 // Deinterleaves: every other lane of `a` and then of `b`, starting at lane `First`.
-template <int First, int... I>
-ROTSYM_INLINE Register alternate(Register a, Register b, std::integer_sequence<int, I...>) {
+template <int First, class V, int... I>
+ROTSYM_INLINE V alternate(V a, V b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, (2 * I + First)...);
 #else
-  return __builtin_shuffle(a, b, RegisterInts{(2 * I + First)...});
+  return __builtin_shuffle(a, b, decltype(a < b){(2 * I + First)...});
 #endif
 }
-ROTSYM_INLINE Register evens(Register a, Register b) {
-  return alternate<0>(a, b, std::make_integer_sequence<int, kWidth>());
+template <class V>
+ROTSYM_INLINE V evens(V a, V b) {
+  return alternate<0>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(Real)>());
 }
-ROTSYM_INLINE Register odds(Register a, Register b) {
-  return alternate<1>(a, b, std::make_integer_sequence<int, kWidth>());
+template <class V>
+ROTSYM_INLINE V odds(V a, V b) {
+  return alternate<1>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(Real)>());
 }
 
 template <class T, int Side>

@@ -2,27 +2,25 @@
 // interleaved into Vecs, a channels-last copy, or the caller's planar images.
 #pragma once
 
+#include <vector>
+
 #include "cpu/runtime/bundle.h"
 #include "cpu/runtime/row_buffer.h"
 #include "cpu/sampling/images.h"
+#include "cpu/sampling/lane_taps.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
-// Each lane's `Affine` in tile coordinates, as a structure of arrays. It is unsigned because it may wrap around in a
-// lane that is outside its canvas.
-struct LaneAffine {
-  uint64_t origin[kLanes], per_row[kLanes], per_col[kLanes];
-
-  void set(int lane, const Affine& map, int row, int col) {
-    origin[lane] = map.fixed(row, col);
-    per_row[lane] = map.per_row;
-    per_col[lane] = map.per_col;
-  }
-};
-
 class Gather {
  public:
-  Gather(const Plan& plan, const Images& images) : plan_(plan), images_(images) {}
+  Gather(const Plan& plan, const Images& images)
+      : plan_(plan),
+        images_(images),
+        segment_(std::clamp<int>(kSegmentBytes / kBytes / plan.canvas.channels / (plan.canvas.bilinear ? kTaps : 1), 8,
+                                 kSegmentPixels)),
+        tap_pitch_(plan.canvas.bilinear ? segment_ * plan.canvas.channels + kPerRegister : 0),
+        tap_values_(kTaps * tap_pitch_),
+        taps_(plan.canvas) {}
 
   // Whether kLanes interleaved images would stay in cache.
   static bool can_interleave(const Canvas& canvas) {
@@ -33,20 +31,14 @@ class Gather {
   void reserve(Scratch& scratch) {
     const int channels = plan_.canvas.channels;
     interleaved_ = scratch.take<Vec>(image_size() + channels) + channels;
-    std::fill_n(interleaved_ - channels, channels, splat(static_cast<Real>(plan_.canvas.fill)));
+    for (int c = 0; c < channels; ++c) interleaved_[c - channels] = fill_of(c);
   }
 
   // Call before a bundle's rows. If the bundle is one view of consecutive images, they are interleaved once for all
   // their views, which makes each sample a single vector load.
   void select(const Bundle& bundle) {
-    for (int i = 0; i < kLanes; ++i) {
-      const View& view = plan_.views[bundle.lanes[i].view];
-      const int row = lane_of(&bundle.tiles[0].row, i), col = lane_of(&bundle.tiles[0].col, i);
-      lane_of(&idle_, i) = i >= bundle.used ? -1 : 0;
-      channels_last_[i] = images_.channels_last(bundle.lanes[i].image);
-      rows_.set(i, view.row, row, col);
-      cols_.set(i, view.col, row, col);
-    }
+    taps_.select(plan_, bundle);
+    for (int i = 0; i < kLanes; ++i) channels_last_[i] = images_.channels_last(bundle.lanes[i].image);
     if (std::count(channels_last_, channels_last_ + kLanes, nullptr)) channels_last_[0] = nullptr;
     const Lane& first = bundle.lanes[0];
     reads_interleaved_ = interleaved_ && bundle.aligned;
@@ -70,19 +62,29 @@ class Gather {
 
  private:
   static constexpr int64_t kInterleavedBytes = 8 << 20, kCachedBytes = 400 << 10;
-  static constexpr int kSegmentPixels = 64;
+  static constexpr int kSegmentPixels = LaneTaps::kPixels;
   static constexpr int kSegmentBytes = 12 << 10;  // of a row, which stays in L1 while each lane in turn writes to it
 
   int64_t image_size() const { return plan_.canvas.plane() * plan_.canvas.channels; }
+  Vec fill_of(int channel) const { return splat(static_cast<Real>(plan_.canvas.fill_of(channel))); }
 
   template <class Count>
   void read_interleaved(const Bundle& bundle, int y, Span cols, Count channels, Vec* out) const {
     const Vec* pixels = interleaved_;
     const Canvas canvas = plan_.canvas;
     const View view = plan_.views[bundle.lanes[0].view];
-    for (int x = cols.begin; x < cols.end; ++x) {
-      const Vec* pixel = pixels + canvas.source(view, y, x) * channels;
-      for (int c = 0; c < channels; ++c) *out++ = pixel[c];
+    if (taps_.blends() || canvas.boundary == Boundary::kReflect) {
+      TapRow taps(canvas, view, Frame::kImage, canvas.image_box());
+      taps.for_each_run(y, cols, [&](Span run) {
+        Vec* const first = out + (run.begin - cols.begin) * channels;
+        taps.read(pixels, {0, run.size()}, channels,
+                  [=](ptrdiff_t x, ptrdiff_t c, Vec value) { first[x * channels + c] = value; });
+      });
+    } else {
+      for (int x = cols.begin; x < cols.end; ++x) {
+        const Vec* pixel = pixels + canvas.source(view, y, x) * channels;
+        for (int c = 0; c < channels; ++c) *out++ = pixel[c];
+      }
     }
     // The layers evict large images from the cache, so prefetch the next row while they work on this one.
     if (image_size() * kBytes <= kCachedBytes) return;
@@ -94,30 +96,30 @@ class Gather {
 
   template <class Count>
   void read_by_lane(const Bundle& bundle, int y, Span cols, Count channels, Vec* out) const {
-    const Sampler sampler(plan_.canvas);
-    uint64_t rows[kLanes], columns[kLanes];
-    for (int i = 0; i < kLanes; ++i) {
-      rows[i] = rows_.origin[i] + rows_.per_row[i] * y + rows_.per_col[i] * cols.begin;
-      columns[i] = cols_.origin[i] + cols_.per_row[i] * y + cols_.per_col[i] * cols.begin;
-    }
-    const int segment = std::clamp<int>(kSegmentBytes / kBytes / channels, 8, kSegmentPixels);
-    for (int left = cols.size(); left > 0; left -= segment, out += segment * channels) {
-      const int count = std::min(left, segment);
-      // 1. Offsets for all lanes. The compiler vectorises the inner loop, provided that it does not unroll it first.
-      Ints sources[kSegmentPixels];  // offsets in an image plane, or -1 for the fill
-      for (int x = 0; x < count; ++x) {
-        ROTSYM_UNROLL_BY(1) for (int i = 0; i < kLanes; ++i) {
-          lane_of(sources + x, i) = sampler.source(rows[i], columns[i]) | lane_of(&idle_, i);
-          rows[i] += rows_.per_col[i];
-          columns[i] += cols_.per_col[i];
-        }
+    for (int first = cols.begin; first < cols.end; first += segment_, out += segment_ * channels) {
+      const int count = std::min(cols.end - first, segment_);
+      LaneTaps::Segment taps;
+      taps_.list(y, first, count, taps);
+      if (!taps_.blends()) {
+        read_tap(bundle, taps.offsets[0], count, channels, out);
+        continue;
       }
-      // 2. The loads.
-      if (channels_last_[0])
-        read_channels_last(sources, count, channels, out);
-      else
-        read_planar(bundle, sources, count, channels, out);
+      Vec* const values = tap_values_.data();
+      const ptrdiff_t pitch = tap_pitch_;
+      for (int t = 0; t < kTaps; ++t) read_tap(bundle, taps.offsets[t], count, channels, values + t * pitch);
+      for (ptrdiff_t x = 0; x < count; ++x)
+        for (ptrdiff_t i = x * channels; i < (x + 1) * channels; ++i)
+          out[i] = blend(values[i], values[pitch + i], values[2 * pitch + i], values[3 * pitch + i], taps.across[x],
+                         taps.down[x]);
     }
+  }
+
+  template <class Count>
+  void read_tap(const Bundle& bundle, Ints* sources, int count, Count channels, Vec* out) const {
+    if (channels_last_[0])
+      read_channels_last(sources, count, channels, out);
+    else
+      read_planar(bundle, sources, count, channels, out);
   }
 
   template <class Count>
@@ -142,11 +144,10 @@ class Gather {
   template <class Count>
   void read_planar(const Bundle& bundle, Ints* sources, int count, Count channels, Vec* out) const {
     const int64_t plane = plan_.canvas.plane();
-    const Vec fill = splat(static_cast<Real>(plan_.canvas.fill));
 #ifdef ROTSYM_ONE_LANE
     const Real* image = images_.planar(bundle.lanes[0].image);
     for (int x = 0; x < count; ++x)
-      for (int c = 0; c < channels; ++c) *out++ = sources[x] < 0 ? fill : image[c * plane + sources[x]];
+      for (int c = 0; c < channels; ++c) *out++ = sources[x] < 0 ? fill_of(c) : image[c * plane + sources[x]];
 #else
     Ints outside[kSegmentPixels];
     for (int x = 0; x < count; ++x) {
@@ -160,8 +161,10 @@ class Gather {
           lane_of(out + x * channels + c, lane) = image[c * plane + lane_of(sources + x, lane)];
       }
     }
-    for (int x = 0; x < count; ++x)
-      for (int c = 0; c < channels; ++c) out[x * channels + c] = outside[x] ? fill : out[x * channels + c];
+    for (int c = 0; c < channels; ++c) {
+      const Vec fill = fill_of(c);
+      for (int x = 0; x < count; ++x) out[x * channels + c] = outside[x] ? fill : out[x * channels + c];
+    }
 #endif
   }
 
@@ -174,12 +177,14 @@ class Gather {
 
   const Plan& plan_;
   const Images& images_;
+  const int segment_;  // the pixels that read_by_lane() takes at once
+  const ptrdiff_t tap_pitch_;
+  mutable std::vector<Vec> tap_values_;  // [tap][pixel][channel] of a bilinear segment
+  LaneTaps taps_;
   const Real* channels_last_[kLanes];  // of the lanes' images; the first is null if any is
   Vec* interleaved_ = nullptr;         // [pixel][channel]; pixel -1 is the fill
   int64_t interleaved_from_ = -1;
   bool reads_interleaved_ = false;
-  LaneAffine rows_, cols_;
-  Ints idle_;  // -1 in idle lanes, which read the fill value
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

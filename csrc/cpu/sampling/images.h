@@ -26,7 +26,7 @@ class Images {
     const int64_t segments = ceil_div(plane_, kSegmentPixels);
     threads.worth(copied * cost.copying).for_each(count * segments, [&](int64_t task) {
       const int64_t image = first + task / segments, segment = task % segments;
-      copy(image, plane_ * segment / segments, plane_ * (segment + 1) / segments, static_cast<Real>(plan.canvas.fill));
+      copy(image, plane_ * segment / segments, plane_ * (segment + 1) / segments, plan.canvas);
     });
   }
 
@@ -40,10 +40,10 @@ class Images {
 
   Real* copy_of(int64_t image) const { return copies_ + (image - first_) * pitch_ + channels_; }
 
-  void copy(int64_t image, int64_t begin, int64_t end, Real fill) const {
+  void copy(int64_t image, int64_t begin, int64_t end, const Canvas& canvas) const {
     Real* const out = copy_of(image);
-    if (begin == 0) std::fill_n(out - channels_, channels_, fill);
-    if (end == plane_) std::fill_n(out + plane_ * channels_, kWidth, fill);
+    for (int c = 0; begin == 0 && c < channels_; ++c) out[c - channels_] = static_cast<Real>(canvas.fill_of(c));
+    if (end == plane_) std::fill_n(out + plane_ * channels_, kWidth, Real{0});
     // The transpose's stores overrun a pixel, so the last pixels, which border another task's, are copied one by one.
     const int64_t tail = std::max(begin, end - kWidth);
     if (tail - begin >= kWidth)

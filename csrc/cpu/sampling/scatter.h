@@ -4,6 +4,7 @@
 #include "cpu/runtime/bundle.h"
 #include "cpu/runtime/row_buffer.h"
 #include "cpu/runtime/transpose.h"
+#include "cpu/sampling/tap_row.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
@@ -42,13 +43,37 @@ class Scatter {
     const int top = lane_of(&bundle_.tiles[0].row, lane), left = lane_of(&bundle_.tiles[0].col, lane);
     const Span rows = box_.rows.clipped({-top, canvas.rows - top}),
                cols = box_.cols.clipped({-left, canvas.cols - left});
+    const auto row_of = [&](int y) {
+      return values_ + lane * lane_pitch() + (y - box_.rows.begin) * pitch_ + (cols.begin - box_.cols.begin) * channels;
+    };
+    if (canvas.blends(view)) {
+      TapRow taps(canvas, view, Frame::kImage, canvas.image_box());
+      for (int y = rows.begin; y < rows.end; ++y)
+        add_blended(taps, y + top, cols.shifted(left), row_of(y), channels, image);
+      return;
+    }
     for (int y = rows.begin; y < rows.end; ++y) {
-      const Real* pixel =
-          values_ + lane * lane_pitch() + (y - box_.rows.begin) * pitch_ + (cols.begin - box_.cols.begin) * channels;
+      const Real* pixel = row_of(y);
       for (int x = cols.begin; x < cols.end; ++x, pixel += channels)
         if (const int source = canvas.source(view, y + top, x + left); source >= 0)
           for (int c = 0; c < channels; ++c) image[c * plane + source] += pixel[c];
     }
+  }
+
+  template <class Count>
+  void add_blended(TapRow& taps, int y, Span cols, const Real* pixel, Count channels, Real* image) const {
+    const int64_t plane = plan_.canvas.plane();
+    taps.for_each_run(y, cols, [&](Span run) {
+      for (int x = 0; x < run.size(); ++x, pixel += channels) {
+        const Taps<Real> at = taps.blended(x);
+        for (int c = 0; c < channels; ++c) {
+          Real shares[kTaps];
+          spread(pixel[c], at.across, at.down, shares);
+          for (int t = 0; t < kTaps; ++t)
+            if (at.offsets[t] >= 0) image[c * plane + at.offsets[t]] += shares[t];
+        }
+      }
+    });
   }
 
   const Plan& plan_;

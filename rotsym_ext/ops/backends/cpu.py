@@ -10,6 +10,8 @@ from ... import _native
 from ..options import Options, Views
 from ..plan import maps_shape, native_views, turned_shape, values_shape
 from ..torch_internals import PARALLEL_FOR
+from ..unrotation.options import Unrotation, unrotated_shape, winners_shape
+from ..unrotation.plan import native_unrotation
 from .buffers import addresses, dense, empty_gradients, narrowed
 
 if _target := os.environ.get("ROTSYM_CPU_TARGET"):
@@ -66,3 +68,21 @@ def rotate_backward(grad: Tensor, shape: torch.Size, views: Views) -> Tensor:
     images = data.new_empty(shape)
     runner(data).rotate_backward(canvas, maps, shape[0], data.data_ptr(), images.data_ptr())
     return narrowed(images, grad.dtype)
+
+
+def unrotate(maps: Tensor, height: int, width: int, options: Unrotation) -> tuple[Tensor, Tensor]:
+    shape = unrotated_shape(maps.shape, height, width, options)
+    (data,) = dense([maps])
+    results, winners = data.new_empty(shape), data.new_empty(winners_shape(shape, options), dtype=torch.int32)
+    call = native_unrotation(maps.shape, height, width, options)
+    runner(data).unrotate(*call, False, shape[0], data.data_ptr(), results.data_ptr(), winners.data_ptr())
+    return narrowed(results, maps.dtype), winners
+
+
+def unrotate_backward(grad: Tensor, winners: Tensor, shape: Sequence[int], options: Unrotation) -> Tensor:
+    """The gradient of maps of this shape."""
+    (data,), winners = dense([grad]), winners.contiguous()
+    maps = data.new_empty(shape)
+    call = native_unrotation(shape, grad.shape[-2], grad.shape[-1], options)
+    runner(data).unrotate(*call, True, shape[0], maps.data_ptr(), data.data_ptr(), winners.data_ptr())
+    return narrowed(maps, grad.dtype)

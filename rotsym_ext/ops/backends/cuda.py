@@ -10,6 +10,8 @@ from ..options import Options, Views
 from ..plan import native_views, turned_shape, values_shape
 from . import cudnn
 from .buffers import addresses, dense, empty_gradients, narrowed
+from .fallback import unrotate as unrotate
+from .fallback import unrotate_backward as unrotate_backward
 from .gpu import Gpu, gpu_at
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from ... import _native
 from .. import reference
 from ..options import Options, Views
+from ..unrotation.options import Unrotation
+from ..unrotation.reference import turn_back
 from .buffers import dense, narrowed
 
 
@@ -71,3 +73,19 @@ def rotate_backward(grad: Tensor, shape: torch.Size, views: Views) -> Tensor:
     with as_a_kernel(grad.device):
         (images,) = torch.func.vjp(lambda images: reference.turn(images, views), data.new_zeros(shape))[1](data)
     return narrowed(images, grad.dtype).contiguous()
+
+
+def unrotate(maps: Tensor, height: int, width: int, options: Unrotation) -> tuple[Tensor, Tensor]:
+    with as_a_kernel(maps.device):
+        results, winners = turn_back(maps, height, width, options)
+    return results.contiguous(), winners.contiguous()
+
+
+def unrotate_backward(grad: Tensor, winners: Tensor, shape: Sequence[int], options: Unrotation) -> Tensor:
+    (data,), (height, width) = dense([grad]), grad.shape[-2:]
+    with as_a_kernel(grad.device):
+        pull = torch.func.vjp(lambda maps: turn_back(maps, height, width, options, winners)[0], data.new_zeros(shape))[
+            1
+        ]
+        (maps,) = pull(data)
+    return narrowed(maps, grad.dtype).contiguous()

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from ..functional import needs_plain_torch
 from ..options import Angles, Views
-from . import reference
-from .options import Unrotation, check_all_views, parse_size, parse_unrotation
+from . import autograd, reference
+from .library import UNROTATE
+from .options import Unrotation, as_fields, check_all_views, parse_size, parse_unrotation
 
 
 def unrotate(
@@ -47,4 +50,8 @@ def unrotate_chunk(
 
 
 def _run(maps: Tensor, height: int, width: int, options: Unrotation) -> tuple[Tensor, Tensor]:
-    return reference.turn_back(maps, height, width, options)
+    if needs_plain_torch(maps.device):
+        return reference.turn_back(maps, height, width, options)
+    if torch.compiler.is_compiling():
+        return UNROTATE(maps, height, width, *as_fields(options))
+    return autograd.unrotate(options, maps, height, width)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...arguments import whole_number
 from ..checks import DTYPES, check_images, check_whole_canvas
 from ..geometry import canvas_size
-from ..options import Angles, Views, parse_views, view_count
+from ..options import Angles, Views, as_views, parse_views, view_count
 
 
 class Unrotation(NamedTuple):
@@ -18,6 +18,15 @@ class Unrotation(NamedTuple):
     views: Views
     reduce: str | None
     first: int = 0
+
+
+def as_fields(options: Unrotation) -> tuple[Any, ...]:
+    """The last arguments of the registered ops."""
+    return options.reduce, options.first, *options.views
+
+
+def as_unrotation(fields: Sequence[Any]) -> Unrotation:
+    return Unrotation(as_views(fields[2:]), *fields[:2])
 
 
 def parse_unrotation(
@@ -80,9 +89,33 @@ def unrotated_shape(shape: Sequence[int], height: int, width: int, options: Unro
     check_images((batch, channels, height, width), views)
     check_whole_canvas(height, width, views)
     canvas = canvas_size(height, width, views)
-    if rows != canvas[0] or cols != canvas[1]:
+    # Symbolic sizes are left to the kernels, which see the real ones: a guard would limit exported programs.
+    known = all(isinstance(side, int) for side in (rows, cols, *canvas))
+    if known and rows * cols >= 2**31:
+        raise ValueError(f"maps must have fewer than 2³¹ pixels, got {rows}×{cols}")
+    if known and (rows, cols) != canvas:
         raise ValueError(
             f"maps are {rows}×{cols}, but a {height}×{width} image turns on a canvas of {canvas[0]}×{canvas[1]} with "
             f"expand={views.expand}. Pass the options that made the views, and resize maps that a stride has shrunk"
         )
     return (batch, count, channels, height, width) if options.reduce is None else (batch, channels, height, width)
+
+
+def winners_shape(results: Sequence[int], options: Unrotation) -> tuple[int, ...]:
+    return tuple(results) if options.reduce == "max" else (results[0], 0)
+
+
+def maps_shape(results: Sequence[int], count: int, options: Unrotation) -> tuple[int, ...]:
+    """The inverse of `unrotated_shape`, for a chunk of `count` views."""
+    return results[0], count, results[-3], *canvas_size(results[-2], results[-1], options.views)
+
+
+def check_gradient(grad: Tensor, winners: Tensor, count: int, options: Unrotation) -> None:
+    """The backward op's arguments fit a forward call."""
+    check_dtype(grad)
+    if grad.ndim < 4:
+        raise ValueError(f"expected a gradient of 4 or 5 dimensions, got shape {tuple(grad.shape)}")
+    shape = unrotated_shape(maps_shape(grad.shape, count, options), grad.shape[-2], grad.shape[-1], options)
+    expected = shape, winners_shape(shape, options), torch.int32, grad.device
+    if (got := (grad.shape, winners.shape, winners.dtype, winners.device)) != expected:
+        raise ValueError(f"expected a gradient and winners like {expected}, got {got}")

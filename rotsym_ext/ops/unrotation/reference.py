@@ -21,7 +21,14 @@ def _counted(height: int, width: int, views: Views, device: torch.device) -> Ten
     return (covered | (covered.sum(0) == 0))[:, None]
 
 
-def turn_back(maps: Tensor, height: int, width: int, options: Unrotation, winners: Tensor | None = None) -> Any:
+def at_winners(every: Tensor, winners: Tensor, first: int, otherwise: float) -> Tensor:
+    """Picks from (N, V, K, H, W), which holds the views from `first` on. A winner of -1 gives `otherwise`."""
+    return every.gather(1, (winners[:, None].long() - first).clamp(min=0))[:, 0].masked_fill(winners < 0, otherwise)
+
+
+def turn_back(
+    maps: Tensor, height: int, width: int, options: Unrotation, winners: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """What the registered op returns. With known `winners`, the maximum is their values."""
     height, width = int(height), int(width)
     check_dtype(maps)
@@ -30,17 +37,17 @@ def turn_back(maps: Tensor, height: int, width: int, options: Unrotation, winner
     chunk = slice(first, first + int(maps.shape[1]))
     data = maps if maps.dtype == torch.float64 else maps.float()
     every = resample(data, inverse_maps(height, width, views)[chunk], (height, width), views)
-    no_winners = torch.zeros(0, dtype=torch.int32, device=maps.device)
+    no_winners = maps.new_zeros((maps.shape[0], 0), dtype=torch.int32)
     if reduce is None:
         return every.to(maps.dtype), no_winners
     counted = _counted(height, width, views, maps.device)
     if reduce == "mean":
         return (every.masked_fill(~counted[chunk], 0).sum(1) / counted.sum(0)).to(maps.dtype), no_winners
-    every = every.masked_fill(~counted[chunk], -math.inf)
     if winners is None:
-        wins = counted[chunk] & ((every == every.amax(1, keepdim=True)) | every.isnan())
+        best = every.masked_fill(~counted[chunk], -math.inf).amax(1, keepdim=True)
+        wins = counted[chunk] & ((every == best) | every.isnan())
         winners = (wins.int().argmax(1) + first).masked_fill(counted[chunk].sum(0) == 0, -1).int()
-    return every.gather(1, (winners[:, None].long() - first).clamp(min=0))[:, 0].to(maps.dtype), winners
+    return at_winners(every, winners, first, -math.inf).to(maps.dtype), winners
 
 
 def unrotate(maps: Tensor, size: Sequence[int], angles: Angles = 8, **options: Any) -> Tensor:
