@@ -109,6 +109,22 @@ def test_a_workbook_is_read_from_its_one_visible_table(folder):
         load_labelled(workbook(folder, one=rows, two=rows))
 
 
+def test_merged_cells_give_each_row_their_value(folder):
+    book = openpyxl.load_workbook(workbook(folder, cells=[["Cells"], HEADER, *ROWS]))
+    for cells in ("A1:E1", "E3:E9", "E10:E12"):
+        book["cells"].merge_cells(cells)
+    book.save(folder / "t.xlsx")
+    assert_is_the_table(load_labelled(folder / "t.xlsx"))
+
+
+def test_a_workbook_that_is_damaged_or_past_the_limit_is_named(folder, monkeypatch):
+    with pytest.raises(ValueError, match=r"t\.xlsx: not an xlsx workbook"):
+        load_labelled(write(folder, text(), "t.xlsx"))
+    monkeypatch.setattr(sheets, "MAX_WORKBOOK_BYTES", 1000)
+    with pytest.raises(ValueError, match=r"t\.xlsx: the table is past the limit"):
+        load_labelled(workbook(folder, cells=[HEADER, *ROWS]))
+
+
 def test_a_formula_needs_its_result(folder):
     path = workbook(folder, cells=[HEADER, *ROWS[:9], [ROWS[9][0], '=LOWER("B")', *ROWS[9][2:]]])
     with pytest.raises(ValueError, match="row 11: label is a formula with no saved result"):

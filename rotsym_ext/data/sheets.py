@@ -3,13 +3,13 @@
 import csv
 import re
 import unicodedata
-import warnings
-import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from .workbook import NO_RESULT, Workbook
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOK_SUFFIXES, ".xls", ".ods")
@@ -21,7 +21,6 @@ _COLUMNS = ("label", "group", "x", "y", "size")
 _DELIMITERS = ",;\t|"
 _HEADER_ROWS = 200  # a catalogue's preamble describes each of its columns
 _HEAD_CHARACTERS = 2**22
-_NO_VALUE = "#FORMULA!"
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
 _TEXT_GUARD = re.compile(r"^'(?=[=+\-@])")  # as before a cell that a spreadsheet would take for a formula
 
@@ -45,15 +44,15 @@ def is_used_column(name: str) -> bool:
 def cell_text(cell: Any) -> str:
     """Raises ValueError for a cell whose content is lost, with a phrase that can follow its column's name."""
     text = "" if cell is None else str(cell).upper() if isinstance(cell, bool) else str(cell).strip()
-    if text == _NO_VALUE:
+    if text.isascii() and not text.startswith(("#", "'")):
+        return text
+    if text == NO_RESULT:
         raise ValueError("is a formula with no saved result; open the file in a spreadsheet program and save it")
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise ValueError(f"holds the spreadsheet error {text}")
-    if not text.isascii():
-        if re.search("[\udc80-\udcff]", text):
-            raise ValueError("is not UTF-8 text; save the table as CSV UTF-8 or xlsx")
-        text = unicodedata.normalize("NFC", text)
-    return _TEXT_GUARD.sub("", text)
+    if re.search("[\udc80-\udcff]", text):
+        raise ValueError("is not UTF-8 text; save the table as CSV UTF-8 or xlsx")
+    return _TEXT_GUARD.sub("", unicodedata.normalize("NFC", text))
 
 
 @contextmanager
@@ -130,59 +129,14 @@ def _cells_by_line(lines: list[str], delimiter: str) -> Iterator[list[str]]:
 
 
 def _workbook(path: Path, stack: ExitStack) -> Sheet:
-    with _named_damage(path), zipfile.ZipFile(path) as archive:
-        unpacked = sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
-    if unpacked > MAX_WORKBOOK_BYTES:
+    book = Workbook(path, stack)
+    if book.unpacked_bytes() > MAX_WORKBOOK_BYTES:
         raise _past_limit(path, f"{MAX_WORKBOOK_BYTES >> 20} MiB unpacked, for a workbook")
-    with _named_damage(path):
-        sheets = [sheet for sheet in _load(path, stack, False).worksheets if sheet.sheet_state == "visible"]
-        headers = {sheet.title: _find_header(_values(path, sheet, stack)) for sheet in sheets}
-    tables = [sheet for sheet in sheets if headers[sheet.title][0]]
+    tables = [(sheet, found) for sheet in book.visible_sheets() if (found := _find_header(book.rows(sheet)))[0]]
     if not tables:
         raise _no_header(path)
     if len(tables) > 1:
-        names = ", ".join(repr(sheet.title) for sheet in tables)
-        raise ValueError(
-            f"{path}: the sheets {names} each have a path column; hide all but one, or save each on its own"
-        )
-    _, index, header = headers[tables[0].title]
-
-    def rows() -> Iterator[tuple[int, Sequence[Any]]]:
-        with _named_damage(path):
-            yield from islice(enumerate(_values(path, tables[0], stack), 1), 1 - index, MAX_ROWS)
-
-    return Sheet(header, rows(), None)
-
-
-def _load(path: Path, stack: ExitStack, results: bool) -> Any:
-    import openpyxl  # which a run without workbooks does not wait for
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="openpyxl")  # on styles and extensions that it would not write back
-        book = openpyxl.load_workbook(path, read_only=True, data_only=results, keep_links=False)
-    return stack.enter_context(closing(book))
-
-
-def _values(path: Path, sheet: Any, stack: ExitStack) -> Iterator[list[Any]]:
-    """openpyxl gives formulas or their results, and a result that was never computed looks like an empty cell."""
-    sheet.reset_dimensions()  # some writers declare one cell, and others every column there is
-    results = None
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        if results is None and any(cell.data_type == "f" for cell in row):
-            computed = _load(path, stack, True)[sheet.title]
-            computed.reset_dimensions()
-            results = computed.iter_rows(min_row=number)
-        yield [
-            _NO_VALUE if cell.data_type == "f" and result.data_type == "n" and result.value is None else result.value
-            for cell, result in zip(row, row if results is None else next(results), strict=True)
-        ]
-
-
-@contextmanager
-def _named_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (PermissionError, MemoryError):
-        raise
-    except Exception as error:  # the archive, the XML and openpyxl each have their own types
-        raise ValueError(f"{path}: not an xlsx workbook, or a damaged or encrypted one ({error})") from error
+        names = ", ".join(repr(sheet.title) for sheet, _ in tables)
+        raise ValueError(f"{path}: the sheets {names} each have a path column; hide all but one, or save each apart")
+    sheet, (_, index, header) = tables[0]
+    return Sheet(header, islice(enumerate(book.rows(sheet), 1), 1 - index, MAX_ROWS), None)

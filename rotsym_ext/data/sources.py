@@ -146,11 +146,12 @@ def _real_paths() -> Callable[[Entry], str]:
     """Names an entry's file the same way from any source. A link to a file counts as a copy of it."""
     real_folder = functools.cache(os.path.realpath)
 
-    def real(entry: Entry) -> str:
-        folder, name = os.path.split(entry.name)
+    @functools.cache
+    def real(path: str) -> str:
+        folder, name = os.path.split(path)
         return os.path.join(real_folder(folder), name)
 
-    return real
+    return lambda entry: real(entry.name)
 
 
 def _without_repeats(entries: list[Entry]) -> list[Entry]:
