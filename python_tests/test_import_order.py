@@ -9,7 +9,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "rotsym_ext"
 ORDER = [
-    {"_native", "arguments", "files", "lazy", "progress"},
+    {"_native", "arguments", "files", "lazy", "progress", "text"},
     {"outputs"},
     {"ops"},
     {"nn", "scattering", "data"},

@@ -4,7 +4,8 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +15,15 @@ MODEL_KEY = "rotsym"  # of a safetensors file's metadata
 EXPLANATION_SUFFIX = ".explained.png"
 FIGURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 STUDY_SETTINGS, STUDY_RUNS = "settings.json", "runs"
+ONNX_PRODUCER = "rotsym"
+REPORT_PAGE = "report.html"
+REPORT_TABLES = ("images.csv", "test_images.csv")
+REPORT_FIGURES = ("confusion.svg", "calibration.svg", "test_confusion.svg", "test_calibration.svg", "stability.svg")
 
 _STUDY_FILES = (STUDY_SETTINGS, "results.json", "table.md", "boxplot.png", "rate.png")
 _SIGNATURE = b"rotsym figure, SHA-256 "
 _SIGNED_TAIL = len(_SIGNATURE) + 64 + 16  # the digest, and at most a PNG's checksum and last chunk
-_COMMENTS = {".pdf": (b"% ", b"\n"), ".svg": (b"<!-- ", b" -->\n")}
+_COMMENTS = {".pdf": (b"% ", b"\n"), ".svg": (b"<!-- ", b" -->\n"), ".html": (b"<!-- ", b" -->\n")}
 _PNG_END = 12  # bytes of the last chunk
 
 
@@ -47,7 +52,7 @@ def is_output(path: Path) -> bool:
     try:
         if path.name.endswith(EXPLANATION_SUFFIX) or _is_part_of_study(path):
             return True
-        return path.is_file() and (_is_figure if path.name.lower().endswith(FIGURE_SUFFIXES) else _is_model)(path)
+        return path.is_file() and _KINDS_BY_SUFFIX.get(path.suffix.lower(), MODEL).recognise(path)
     except OSError:  # reading it as an image reports the cause
         return False
 
@@ -65,6 +70,15 @@ def sign_figure(content: bytes, suffix: str) -> bytes:
     size = len(signed(chunk)) - len(b"tEXt")
     body = signed(body + size.to_bytes(4, "big") + chunk)
     return body + zlib.crc32(body[-size - 4 :]).to_bytes(4, "big") + content[-_PNG_END:]
+
+
+def sign_report(page: bytes, tables: Iterable[bytes]) -> bytes:
+    """A CSV file can hold no comment, so the page has the digests of its tables as well as its own."""
+    return sign_figure(page + b"".join(map(_table_comment, tables)), ".html")
+
+
+def _table_comment(table: bytes) -> bytes:
+    return b"<!-- rotsym table, SHA-256 " + _digest(table) + b" -->\n"
 
 
 def _digest(content: bytes) -> bytes:
@@ -86,6 +100,18 @@ def _is_model(path: Path) -> bool:
         return file.read(8 + len(start))[8:] == start
 
 
+def _is_export(path: Path) -> bool:
+    """An ONNX file opens with the version of its format, in two bytes, and then the name of its producer."""
+    field = bytes([0x12, len(ONNX_PRODUCER)]) + ONNX_PRODUCER.encode()
+    with open(path, "rb") as file:
+        return file.read(2 + len(field))[2:] == field
+
+
+def _is_report_table(path: Path) -> bool:
+    page = path.with_name(REPORT_PAGE)
+    return path.name in REPORT_TABLES and page.is_file() and _table_comment(path.read_bytes()) in page.read_bytes()
+
+
 def _is_part_of_study(path: Path) -> bool:
     if path.name not in _STUDY_FILES or path.is_symlink():
         return False
@@ -95,6 +121,10 @@ def _is_part_of_study(path: Path) -> bool:
 MODEL = Kind("a rotsym model", _is_model)
 FIGURE = Kind("a figure as rotsym drew it", _is_figure)
 STUDY = Kind("part of a rotsym study", _is_part_of_study)
+EXPORT = Kind("an ONNX file from rotsym", _is_export)
+PAGE = Kind("a report as rotsym wrote it", _is_figure)
+TABLE = Kind("the unedited table of the report beside it", _is_report_table)
+_KINDS_BY_SUFFIX = {**dict.fromkeys(FIGURE_SUFFIXES, FIGURE), ".onnx": EXPORT, ".html": PAGE, ".csv": TABLE}
 
 # Names by which other programs would take a model file for a format of theirs.
 _OTHER_FORMATS = re.compile(
@@ -115,3 +145,41 @@ def check_figure_path(path: StrPath) -> None:
     if Path(path).suffix.lower() not in FIGURE_SUFFIXES:
         raise ValueError(f"{path}: the figure's name must end in .png, .jpg, .pdf or .svg")
     check_output(path, FIGURE)
+
+
+def check_export_path(path: StrPath) -> None:
+    """Refuse a name or a place at which an ONNX file cannot be saved."""
+    check_output(path, EXPORT)
+    if Path(path).suffix.lower() != ".onnx":
+        raise ValueError(f"{path}: a model is exported in the ONNX format; name it *.onnx")
+
+
+def check_report_folder(folder: StrPath) -> None:
+    """Refuse a folder in which a report cannot be saved. One that does not exist is not made yet."""
+    nearest = next(path for path in (Path(folder), *Path(folder).absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise ValueError(f"{nearest}: exists and is not a folder, which a report needs")
+    if nearest != Path(folder):
+        check_writable(nearest / Path(folder).absolute().relative_to(nearest).parts[0])
+        return
+    for path, kind in _report_files(folder):
+        check_output(path, kind)
+
+
+def write_report_files(folder: StrPath, files: dict[str, bytes]) -> None:
+    """Save a report's files by their names, and remove those that only the report before it had."""
+    check_report_folder(folder)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with ExitStack() as drafts:  # none takes its place until all are whole, since the page vouches for the tables
+        for name, content in files.items():
+            file = drafts.enter_context(atomic_write(Path(folder, name)))
+            file.write(content)
+            file.flush()
+    for path, _ in _report_files(folder):
+        if path.name not in files:
+            path.unlink(missing_ok=True)
+
+
+def _report_files(folder: StrPath) -> list[tuple[Path, Kind]]:
+    paths = (Path(folder, name) for name in (*REPORT_TABLES, *REPORT_FIGURES, REPORT_PAGE))
+    return [(path, _KINDS_BY_SUFFIX[path.suffix]) for path in paths]

@@ -14,7 +14,7 @@ def render(figure: Figure, suffix: str, dpi: int) -> bytes:
     content = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a label in a script that the font lacks
-        figure.savefig(content, format=suffix[1:], dpi=dpi)
+        figure.savefig(content, format=suffix[1:], dpi=dpi, metadata={"Date": None} if suffix == ".svg" else None)
     return sign_figure(content.getvalue(), suffix)
 
 
