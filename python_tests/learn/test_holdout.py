@@ -11,7 +11,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from rotsym_ext.data.folders import LabelledImages
 from rotsym_ext.learn.evaluation.calibration import fit_temperature
 from rotsym_ext.learn.evaluation.error_rate import error_interval
-from rotsym_ext.learn.evaluation.holdout import Evaluation, folds, hold_out, inseparable
+from rotsym_ext.learn.evaluation.holdout import folds, hold_out, inseparable
+from rotsym_ext.learn.evaluation.results import Answers, Evaluation
 from rotsym_ext.learn.labelled import evaluate
 
 
@@ -130,8 +131,9 @@ def test_errors_that_come_by_group_count_as_few():
 
 
 def test_confusion_has_the_truth_in_rows():
-    truth, predicted = np.array(list("aab")), np.array(list("abb"))
-    result = Evaluation.of(np.array(list("ab")), truth, predicted, np.arange(3))
+    answers = Answers(np.arange(3), np.array([0, 0, 1]), np.eye(2)[[0, 1, 1]], np.arange(3), np.ones(3, bool))
+    result = Evaluation.of("held-out", np.array(list("ab")), answers)
+    assert result.precision.tolist() == [1, 0.5] and result.recall.tolist() == [0.5, 1]
     assert result.confusion.tolist() == [[1, 1], [0, 1]] and result.error == pytest.approx(1 / 3)
 
 

@@ -1,31 +1,98 @@
 """Fit a classifier to a labelled set of image files, and measure it on images that it has not seen."""
 
 import warnings
-from itertools import islice
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
-from sklearn.utils.validation import has_fit_parameter
 
 from ..data.folders import LabelledImages
-from .evaluation.copies import find_copies
-from .evaluation.error_rate import held_out_weights
-from .evaluation.holdout import Evaluation, hold_out, join
+from ..files import StrPath
+from ..text import printable
+from .cnn.inference import FittedNetwork
+from .evaluation.results import Evaluation
+from .fixed_set import FixedSet
 from .image_model import ImageModel
 from .prediction import FittedClassifier
+from .record import count_groups, last_name
+from .splits import NotMeasurableError, Splitter
 
 _NAMED_CONFLICTS = 10
 
 
-class NotMeasurableError(ValueError):
-    """The images can be trained on, but their copies and groups leave no fair split."""
+@dataclass(frozen=True)
+class Training:
+    """A model of all of `data`, with its evidence.
+
+    `held_out` comes from models that were fitted without some of `data`. If that was asked for but is None, `obstacle`
+    says why. `conflicts` pairs the rows of copies that have different labels.
+    """
+
+    model: ImageModel
+    data: LabelledImages
+    conflicts: list[tuple[int, int]]
+    held_out: Evaluation | None
+    obstacle: str | None
+    test_set: FixedSet | None
+    test: Evaluation | None
+
+    @property
+    def counts(self) -> list[int]:
+        """The training images of each class."""
+        return np.unique(self.data.labels, return_counts=True)[1].tolist()
+
+
+def train_and_evaluate(
+    classifier: Any,
+    data: LabelledImages,
+    *,
+    holdout: float = 0.0,
+    folds: int | None = None,
+    test: LabelledImages | None = None,
+    seed: int = 0,
+    sources: Sequence[StrPath] = (),
+    progress: Callable[[int, int], None] = lambda number, fits: None,
+) -> Training:
+    """Measure a classifier on a held-out share or by cross-validation, fit it to all of `data`, and score it on `test`.
+
+    The model records the results, and the last names of `sources`. Whatever can be refused is, before the first fit.
+    `progress` is given each fit's number and the number of fits.
+    """
+    if holdout and folds is not None:
+        raise ValueError("choose either a held-out share or a number of folds")
+    if (small := _sized_for(classifier, data)) is not data:
+        data, test = small, test and replace(test, default_side=True).small()
+    splitter, obstacle = Splitter(data), None
+    split = None if folds is None else splitter.into_folds(folds, seed)
+    if holdout:
+        try:
+            split = splitter.hold_out(holdout, seed)
+        except NotMeasurableError as error:
+            obstacle = str(error)
+    test_set = None if test is None else FixedSet(test, splitter.classes, data)
+    conflicts = splitter.conflicts()
+    _warn_of_conflicts(data, conflicts)
+
+    numbers, fits = count(1), 1 + (split.fits if split else 0)
+    held_out = splitter.evaluate(classifier, split, lambda: progress(next(numbers), fits)) if split else None
+    progress(fits, fits)
+    fitted = splitter.fit(classifier)
+    tested = test_set.evaluate(fitted) if test_set else None
+    if isinstance(fitted, FittedClassifier) and fitted.training_ is not None:
+        fitted.training_ = replace(
+            fitted.training_,
+            groups=count_groups(data.groups),
+            sources=list(map(last_name, sources)),
+            measurements=[each.summary() for each in (held_out, tested) if each],
+        )
+    return Training(ImageModel(fitted, data.preprocessing), data, conflicts, held_out, obstacle, test_set, tested)
 
 
 def train_model(classifier: Any, data: LabelledImages) -> ImageModel:
     """Fit a copy of `classifier` to all of `data`, and warn of any image that is there under two labels."""
-    _warn_of_conflicts(data)
-    return ImageModel(_fit(classifier, data, slice(None)), data.preprocessing)
+    return train_and_evaluate(classifier, data).model
 
 
 def evaluate(classifier: Any, data: LabelledImages, share: float = 0.2, seed: int = 0) -> Evaluation:
@@ -33,45 +100,29 @@ def evaluate(classifier: Any, data: LabelledImages, share: float = 0.2, seed: in
 
     Each group stays on one side of the split, and so do near copies of one image, which together count as one.
     """
-    if not 0 < share <= 0.5:
-        raise ValueError(f"the held-out share must be above 0 and at most 0.5, got {share}")
-    if data.groups is not None and len(np.unique(data.groups)) < 2:
-        raise ValueError(f"a split needs at least two groups, but every image is in the group '{data.groups[0]}'")
-    copies = find_copies(data.images)
-    groups = join(copies, data.groups)
-    held = hold_out(data.labels, groups, share, np.random.default_rng(seed))
-    if not held.any():
-        unit = "different images" if data.groups is None else "groups that share no image"
-        raise NotMeasurableError(
-            f"nothing near {share:.0%} of any class can be held out: a class needs at least two {unit}, "
-            "with none that makes up nearly all of it"
-        )
-    fitted = _fit(classifier, data, ~held)
-    truth, predicted = data.labels[held], _predict(fitted, data.images[held])
-    weights = held_out_weights(data.labels, copies, held, truth != predicted)
-    return Evaluation.of(fitted.classes_, truth, predicted, groups[held], weights)
+    splitter = Splitter(_sized_for(classifier, data))
+    return splitter.evaluate(classifier, splitter.hold_out(share, seed))
 
 
-def _fit(classifier: Any, data: LabelledImages, rows: slice | np.ndarray) -> Any:
-    extra = {"groups": data.groups[rows]} if data.groups is not None and has_fit_parameter(classifier, "groups") else {}
-    return clone(classifier).fit(data.images[rows], data.labels[rows], **extra)
+def cross_validate(classifier: Any, data: LabelledImages, folds: int = 5, seed: int = 0) -> Evaluation:
+    """`evaluate`, with each image held out once."""
+    splitter = Splitter(_sized_for(classifier, data))
+    return splitter.evaluate(classifier, splitter.into_folds(folds, seed))
 
 
-def _predict(fitted: Any, images: np.ndarray) -> np.ndarray:
-    if not isinstance(fitted, FittedClassifier):
-        return fitted.predict(images)
-    # The set is on one scale, so no image of it is refused.
-    return fitted.classes_[fitted.assess(images, np.zeros(len(images), bool)).probabilities.argmax(axis=1)]
+def evaluate_on(model: ImageModel, test: LabelledImages, training: LabelledImages | None = None) -> Evaluation:
+    """Score a model on what `load_test` gave. Given its `training` set, their copies and groups are left out."""
+    training = training and _sized_for(model.classifier, training)
+    return FixedSet(test, model.classifier.classes_, training).evaluate(model.classifier)
 
 
-def _warn_of_conflicts(data: LabelledImages) -> None:
-    copies = find_copies(data.images)
-    firsts = np.unique(copies, return_index=True)[1][copies]
-    rows = np.flatnonzero(data.labels != data.labels[firsts])
-    if len(rows):
-        names = data.names or [f"image {row}" for row in range(len(copies))]
-        pairs = (
-            " and ".join(f"{names[i]} ({data.labels[i]})" for i in (int(firsts[row]), row)) for row in rows.tolist()
-        )
-        listed = "".join(f"\n  {pair}" for pair in islice(pairs, _NAMED_CONFLICTS))
-        warnings.warn(f"{len(rows):,} image(s) look like copies of one with another label:{listed}", stacklevel=3)
+def _sized_for(classifier: Any, data: LabelledImages) -> LabelledImages:
+    """Only the CNN chooses its own resolution, and gains from large frames."""
+    return data if isinstance(classifier, FittedNetwork) else data.small()
+
+
+def _warn_of_conflicts(data: LabelledImages, pairs: list[tuple[int, int]]) -> None:
+    if pairs:
+        named = ([printable(f"{data.describe(row)} ({data.labels[row]})") for row in pair] for pair in pairs)
+        listed = "".join(f"\n  {first} and {second}" for first, second in islice(named, _NAMED_CONFLICTS))
+        warnings.warn(f"{len(pairs):,} image(s) look like copies of one with another label:{listed}", stacklevel=3)

@@ -21,6 +21,7 @@ from .cnn.inference import FittedNetwork
 from .image_model import ImageModel
 from .migration import migrate
 from .prediction import FittedClassifier, check_stored_shape
+from .record import TrainingRecord
 from .training import resolve_device
 
 FORMAT_VERSION = 2
@@ -38,28 +39,36 @@ def estimator_class(kind: str) -> Any:
     return getattr(importlib.import_module(f".{module}", __package__), name)
 
 
+def as_image_model(model: ImageModel | FittedClassifier) -> ImageModel:
+    """A fitted model of one of `KINDS`, from such a model or from its estimator alone."""
+    classifier = model.classifier if isinstance(model, ImageModel) else model
+    if getattr(classifier, "KIND", None) not in KINDS:
+        raise ValueError(f"a {type(classifier).__name__} cannot be saved as a model file")
+    if not classifier.__sklearn_is_fitted__():
+        raise ValueError("the classifier has not been fitted, so there is nothing to save")
+    check_stored_shape(classifier.input_shape())
+    if isinstance(model, ImageModel):
+        return model
+    return ImageModel(model, model.preprocessing_) if model.preprocessing_ else ImageModel.of(model)
+
+
 def save_model(model: ImageModel | FittedClassifier, path: StrPath) -> None:
     """Write a model, or an estimator that was fitted on arrays, to `path`.
 
     Only a model file is replaced, and it stays whole until the new one is.
     """
-    classifier = model.classifier if isinstance(model, ImageModel) else model
-    kind = getattr(classifier, "KIND", None)
-    if kind not in KINDS:
-        raise ValueError(f"a {type(classifier).__name__} cannot be saved as a model file")
-    if not classifier.__sklearn_is_fitted__():
-        raise ValueError("the classifier has not been fitted, so there is nothing to save")
-    check_stored_shape(classifier.input_shape())
+    model = as_image_model(model)
+    classifier = model.classifier
     check_model_path(path)
-    model = model if isinstance(model, ImageModel) else ImageModel.of(model)
     tensors, metadata = classifier.export()
     tensors = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
     header = {
         "version": FORMAT_VERSION,
-        "kind": kind,
-        "labels": model.classifier.classes_.tolist(),
+        "kind": classifier.KIND,
+        "labels": classifier.classes_.tolist(),
         "preprocessing": dataclasses.asdict(model.preprocessing),
         "classifier": metadata,
+        "training": classifier.training_ and dataclasses.asdict(classifier.training_),
     }
     header["checksum"] = _checksum(header, tensors)
     write_output(path, MODEL, safetensors.torch.save(tensors, {MODEL_KEY: json.dumps(header)}))
@@ -106,7 +115,9 @@ def _restore(
     classifier = kind.restore(tensors, header["classifier"], np.array(header["labels"]))
     classifier.device = device
     fields = header["preprocessing"]
-    return ImageModel(classifier, Preprocessing(**{**fields, "values": ValueRange.from_json(fields["values"])}))
+    classifier.preprocessing_ = Preprocessing(**{**fields, "values": ValueRange.from_json(fields["values"])})
+    classifier.training_ = TrainingRecord.from_json(header["training"]) if header.get("training") else None
+    return ImageModel(classifier, classifier.preprocessing_)
 
 
 def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:

@@ -10,10 +10,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..data.images import MAX_CHANNELS
-from ..data.preprocessing import MAX_SIDE
+from ..data.preprocessing import MAX_SIDE, Preprocessing
 from ..data.value_range import Encoding, Extremes, ValueRange
+from ..files import StrPath
 from .arrays import as_images, describe
 from .familiarity import Familiarity, with_prefix, without_confidence
+from .record import TrainingRecord
 
 _CHUNK = 256  # images that are held in float32 at once
 _CHUNK_VALUES = 2**23
@@ -44,6 +46,8 @@ class FittedClassifier:
     image_shape_: tuple[int, ...]
     value_range_: ValueRange | None = None
     familiarity_: Familiarity | None = None
+    training_: TrainingRecord | None = None
+    preprocessing_: Preprocessing | None = None  # of a model that was loaded from a file
     device: str | torch.device | None = None
 
     def input_shape(self) -> tuple[int, ...]:
@@ -58,6 +62,28 @@ class FittedClassifier:
         """The most probable label of each image."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
+
+    def transform(self, X: ArrayLike) -> np.ndarray:
+        """Embeddings, float32 (n, features), which have the invariance of the probabilities."""
+        inputs = self._on_scale(*self._fitted_images(X))
+        score = self._scorer()
+        return np.concatenate([score(images).features.float().numpy() for images, _ in inputs])
+
+    def save(self, path: StrPath) -> None:
+        """Write a model file, which `load` and the commands read."""
+        from .model_file import save_model
+
+        save_model(self, path)
+
+    @classmethod
+    def load(cls, path: StrPath, *, device: str | torch.device | None = None) -> Any:
+        """Read the fitted estimator from a model file of this kind."""
+        from .model_file import load_model
+
+        classifier = load_model(path, device=device).classifier
+        if classifier.KIND != cls.KIND:
+            raise ValueError(f"{path}: holds a {type(classifier).__name__}, not a {cls.__name__}")
+        return classifier
 
     def is_unfamiliar(self, X: ArrayLike) -> np.ndarray:
         """Whether each image is unlike the training images: blank, noise, another subject, or on another scale."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from torch import Tensor
 
 from ..data.value_range import Extremes
@@ -27,7 +27,7 @@ _CLIP_WIDTHS, _CLIP_SHARE = 2, 0.05
 _build_network = functools.lru_cache(maxsize=4)(ImageScattering)
 
 
-class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ImageEstimator):
+class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, ImageEstimator):
     """Turns images `(n, H, W)` or `(n, C, H, W)` into rows of features that are ready for a kernel method.
 
     `fit` learns to clip wild pixels, to decorrelate the channels, and to centre and scale the features so that two
@@ -101,11 +101,6 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, I
         batches = _batches(self._fitted_images(X))
         figures = [measure_stability(self._network().scatter, self._whitened(batch), tau) for batch in batches]
         return Stability(*(torch.cat(column).cpu() for column in zip(*figures, strict=True)))
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float32"]
-        return tags
 
     @property
     def _n_features_out(self) -> int:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
@@ -12,15 +12,18 @@ from sklearn.utils.validation import check_is_fitted
 from ..data.mixed_scales import check_one_scale
 from ..data.value_range import Encoding, Extremes, ValueRange
 from .arrays import as_images, describe
+from .evaluation.holdout import Sets
+from .record import TrainingRecord
 
 
-class ImageEstimator(BaseEstimator):
-    """An estimator whose X holds images, and not the rows of a table."""
+class ImageEstimator(TransformerMixin, BaseEstimator):
+    """An estimator whose X holds images, and not the rows of a table. Its `transform` makes such rows."""
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
         tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
 
@@ -49,13 +52,13 @@ def training_images(estimator: Any, X: ArrayLike) -> tuple[np.ndarray, Encoding]
 def training_set(
     estimator: Any, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, groups: ArrayLike | None
 ) -> TrainingSet:
-    """Leaves out the samples of weight zero, and sets the estimator's `classes_`, `image_shape_`, `n_features_in_`."""
+    """Leaves out the samples of weight zero, and sets what the estimator records of its training set."""
     images, encoding = training_images(estimator, X)
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None")
     labels = column_or_1d(y, warn=True)
     check_classification_targets(labels)
-    members = None if groups is None else column_or_1d(groups)
+    members = groups if groups is None or isinstance(groups, Sets) else column_or_1d(groups)
     check_consistent_length(images, labels, members)
     weights = _as_weights(sample_weight, len(labels))
     classes, targets = np.unique(labels, return_inverse=True)
@@ -65,7 +68,10 @@ def training_set(
         raise ValueError(f"needs at least two classes, but the images are all of one class, '{only}'")
     describe(estimator, images.shape[1:], classes)
     images = images if weights.all() else images[rows]
-    return TrainingSet(images, targets[rows], weights[rows], None if members is None else members[rows], rows, encoding)
+    members = None if members is None else members[rows]
+    estimator.training_ = TrainingRecord.of(estimator, np.bincount(targets[rows], minlength=len(classes)), members)
+    estimator.preprocessing_ = None
+    return TrainingSet(images, targets[rows], weights[rows], members, rows, encoding)
 
 
 def fitted_images(estimator: Any, X: ArrayLike) -> tuple[np.ndarray, Encoding]:

@@ -1,11 +1,8 @@
 """Split images so that neither copies of one image nor members of one group lie on both sides."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from .copies import connect, find_copies
-from .error_rate import error_interval
 
 _LEAST, _NEAR = 0.5, 1.25  # times the share asked for: the least that a class may give, and the most that it aims at
 _LIMITS = (1 / 2, 2 / 3)  # of a class, where its groups are too large for that; the second if nothing else can be held
@@ -14,8 +11,14 @@ _LIMITS = (1 / 2, 2 / 3)  # of a class, where its groups are too large for that;
 Contents = list[tuple[int, int]]
 
 
+class Sets(np.ndarray):
+    """Groups that already keep copies together, as `sets.view(Sets)`. They spare `inseparable` its search."""
+
+
 def inseparable(images: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     """Number the sets that must stay on one side of a split: copies of one image, and members of one group."""
+    if isinstance(groups, Sets):
+        return np.unique(np.asarray(groups), return_inverse=True)[1]
     return join(find_copies(images), groups)
 
 
@@ -107,32 +110,3 @@ def _choose(contents: list[Contents], totals: list[int], order: list[int], share
         if any(mends) and fits(group, limit):
             toggle(group)
     return held
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """Results on held-out images. `confusion[i, j]` counts those of `classes[i]` that were called `classes[j]`.
-
-    `error` is weighted as `error_rate.held_out_weights` says, so it can differ from the confusion matrix's own.
-    """
-
-    classes: np.ndarray
-    confusion: np.ndarray
-    error: float
-    interval: tuple[float, float]
-
-    @classmethod
-    def of(
-        cls,
-        classes: np.ndarray,
-        truth: np.ndarray,
-        predicted: np.ndarray,
-        groups: np.ndarray,
-        weights: np.ndarray | None = None,
-    ) -> "Evaluation":
-        confusion = np.zeros((len(classes), len(classes)), dtype=int)
-        np.add.at(confusion, (np.searchsorted(classes, truth), np.searchsorted(classes, predicted)), 1)
-        wrong = truth != predicted
-        return cls(
-            classes, confusion, float(np.average(wrong, weights=weights)), error_interval(wrong, groups, weights)
-        )
