@@ -109,7 +109,7 @@ def test_a_missing_extra_stops_a_fit_at_once_and_is_no_damage_to_a_file(trained,
     monkeypatch.setattr("rotsym_ext.learn.cnn.estimator.fit_network", None)
     with pytest.raises(ValueError, match="pip install"):
         clone(trained).fit(*spots(4, 0)[:2])
-    with pytest.raises(ValueError, match="m: a backbone needs transformers"):
+    with pytest.raises(ValueError, match="m: a backbone needs the extra"):
         load_model(tmp_path / "m")
 
 

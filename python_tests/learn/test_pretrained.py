@@ -5,7 +5,7 @@ import sys
 import pytest
 import safetensors.torch
 import torch
-from tiny_backbones import save_tiny
+from tiny_backbones import save_tiny, transformers
 
 from rotsym_ext.learn.backbone.checkpoint import MODEL_TYPES
 from rotsym_ext.learn.backbone.features import TokenStatistics
@@ -22,7 +22,7 @@ def test_each_type_computes_what_was_saved(kind, tmp_path):
     saved = save_tiny(kind, tmp_path)
     loaded = pickle.loads(pickle.dumps(load_backbone(tmp_path)))
     images = torch.rand(2, 3, loaded.side, loaded.side)
-    saved = saved.vision_model if kind == "clip" else saved
+    saved = transformers.CLIPVisionModel.from_pretrained(tmp_path) if kind == "clip" else saved
     expected = saved((images - loaded.mean) / loaded.std, **loaded.call_options).hidden_states
     torch.testing.assert_close(loaded(images), expected)
     statistics = TokenStatistics(loaded)
@@ -120,5 +120,5 @@ def test_a_wrong_name_a_failed_download_and_a_missing_extra_are_explained(tmp_pa
     with pytest.raises(ValueError, match=r"'owner/model'.*download from the Hugging Face Hub failed.*no route"):
         load_backbone("owner/model")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ValueError, match=r"pip install 'rotsym_ext\[backbone\]'"):
+    with pytest.raises(ValueError, match=r"the extra 'backbone' .*: pip install transformers"):
         load_backbone("owner/model")

@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -60,19 +62,33 @@ def import_transformers() -> ModuleType:
     try:
         import transformers
     except ImportError as error:
-        raise MissingExtraError(
-            f"a backbone needs transformers: pip install 'rotsym_ext[backbone]' ({error})"
-        ) from error
+        raise MissingExtraError(f"a backbone needs the extra 'backbone' ({error}): pip install transformers") from error
     return transformers
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without the progress bars of transformers and the Hub, and the report of unused weights."""
+    logging = import_transformers().logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
 
 
 def read_checkpoint(name: StrPath) -> Checkpoint:
     """From the folder `name` if there is one, and else from the Hub. A model's type is checked before its download."""
-    import_transformers()
-    folder = _fetch(name, ["config.json", "preprocessor_config.json"])
+    with quiet():
+        folder = _fetch(name, ["config.json", "preprocessor_config.json"])
     published = _read_json(folder / "config.json")
     config = _vision_config(published)
-    files = sorted(_fetch(name, ["model*.safetensors"]).glob("model*.safetensors"))
+    with nullcontext() if sys.stderr.isatty() else quiet():
+        files = sorted(_fetch(name, ["model*.safetensors"]).glob("model*.safetensors"))
     files = [file for file in files if re.fullmatch(r"model(-\d+-of-\d+)?", file.stem)]
     if not files:
         raise ValueError("it has no model.safetensors, and weights are read from no other format")

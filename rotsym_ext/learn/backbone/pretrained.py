@@ -3,8 +3,7 @@
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...files import StrPath
-from .checkpoint import Checkpoint, check_model_type, import_transformers, read_checkpoint
+from .checkpoint import Checkpoint, check_model_type, import_transformers, quiet, read_checkpoint
 
 # Twice the side costs four times as much, and classified no better.
 _PATCHES, _LEAST_PATCH, _USUAL_SIDE, _MOST_SIDE = 8, 14, 128, 224
@@ -36,7 +35,7 @@ class Pretrained(nn.Module):
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(getattr(checkpoint, name), dtype=torch.float32).view(-1, 1, 1))
         try:
-            with _quiet(), torch.random.fork_rng(devices=[]):
+            with quiet(), torch.random.fork_rng(devices=[]):
                 config = _plain_config(checkpoint.config)
                 kind = transformers.MODEL_MAPPING[type(config)]
                 self._adapt_to(kind, config)
@@ -132,18 +131,3 @@ def _plain_config(settings: dict[str, Any]) -> Any:
 def _accepted(function: Callable[..., Any], /, **options: Any) -> dict[str, Any]:
     names = inspect.signature(function).parameters
     return {name: value for name, value in options.items() if name in names}
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Without the bar, and the report of unused weights, that transformers prints for each load."""
-    logging = import_transformers().logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
