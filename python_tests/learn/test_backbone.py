@@ -15,6 +15,7 @@ from tiny_backbones import save_tiny
 from rotsym_ext import RotationInvariantClassifier
 from rotsym_ext.learn.backbone import fit
 from rotsym_ext.learn.backbone.features import TokenStatistics
+from rotsym_ext.learn.evaluation.votes import choose_rows
 from rotsym_ext.learn.model_file import _checksum, load_model, save_model
 
 
@@ -126,7 +127,7 @@ def test_features_are_computed_once_for_each_image_and_model(tmp_path, monkeypat
 
 def test_a_large_set_keeps_its_small_classes_for_the_head(folder, monkeypatch):
     monkeypatch.setattr(fit, "_MAX_IMAGES", 16)
-    rows = fit._choose_rows(np.repeat([0, 1], [97, 3]), np.array([5, 6]), np.random.default_rng(0))
+    rows = choose_rows(np.repeat([0, 1], [97, 3]), np.array([5, 6]), 16, np.random.default_rng(0))
     assert len(rows) == 16 and {5, 6, 97, 98, 99} <= set(rows)
     assert quick(folder).fit(*spots(40, 0)[:2]).score(*spots(20, 1)[:2]) > 0.9
 

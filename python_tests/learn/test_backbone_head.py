@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from rotsym_ext.learn.backbone.colours import as_colours, value_ranges
-from rotsym_ext.learn.backbone.head import _ridge_path, class_priors, fit_head
-from rotsym_ext.learn.backbone.votes import fit_votes
+from rotsym_ext.learn.backbone.head import _ridge_path, fit_head
+from rotsym_ext.learn.evaluation.votes import class_priors, fit_votes
 
 SEEDS = st.integers(0, 2**16)
 

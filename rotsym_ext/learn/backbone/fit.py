@@ -11,11 +11,11 @@ from torch import Tensor
 from ...progress import track
 from ..cnn.fit import Fit
 from ..evaluation.holdout import folds
+from ..evaluation.votes import choose_rows, class_priors, fit_votes
 from .colours import value_ranges
 from .expert import Backbone, over_turns
-from .head import class_priors, fit_head
+from .head import fit_head
 from .pretrained import Pretrained
-from .votes import fit_votes
 
 _MAX_IMAGES = 4000  # for the head, whose solution takes their square in memory
 _FOLDS = 10
@@ -36,7 +36,7 @@ def fit_backbone(
     """The result is on the CPU. `sets` numbers the images that are not independent, and each stays in one fold."""
     architecture = cnn.network.architecture
     backbone = Backbone(pretrained, architecture, cnn.network.flip)
-    rows = _choose_rows(targets, cnn.held_rows, rng)
+    rows = choose_rows(targets, cnn.held_rows, _MAX_IMAGES, rng)
     backbone.ranges = value_ranges(frames)
     features = _features(backbone, frames, rows, device, "Backbone" if verbose else None)
     priors = class_priors(targets, weights, architecture.classes)
@@ -53,15 +53,6 @@ def fit_backbone(
     backbone.mean, backbone.weight, backbone.bias = head.mean, head.weight, head.bias
     backbone.votes = torch.from_numpy(fit_votes(logits, targets[held], weights[held], priors)).float()
     return backbone
-
-
-def _choose_rows(targets: np.ndarray, needed: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """In order: all rows, or of too many, those `needed` and about equally many of each class."""
-    turns = np.empty(len(targets), dtype=int)
-    for label in np.unique(targets):
-        turns[targets == label] = rng.permutation(np.count_nonzero(targets == label))
-    turns[needed] = -1
-    return np.sort(np.argsort(turns, kind="stable")[: max(_MAX_IMAGES, len(needed))])
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..evaluation.calibration import fit_temperature
-from .votes import fit_factors
+from ..evaluation.votes import fit_factors
 
 _LAYOUT_SHARES = (0.0, 0.2, 0.7)  # of the kernel
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # for a kernel whose diagonal is about 1
@@ -25,12 +25,6 @@ class Head(NamedTuple):
     weight: Tensor
     bias: Tensor
     held_out: np.ndarray
-
-
-def class_priors(targets: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
-    """The logarithm of each class's share, as if each had one more image."""
-    totals = np.bincount(targets, weights / weights.mean(), classes) + 1
-    return np.log(totals / totals.sum())
 
 
 def fit_head(

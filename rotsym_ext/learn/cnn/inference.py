@@ -102,6 +102,9 @@ class FittedNetwork(FittedClassifier):
             score_squares, self._placed(self.network_), backbone=self.backbone_ and self._placed(self.backbone_)
         )
 
+    def _feature_scorer(self) -> Callable[[np.ndarray], Scores]:
+        return partial(score_squares, self._placed(self.network_))
+
     def _placed(self, module: Module) -> Module:
         """The stored modules stay on the CPU, where any machine can unpickle them."""
         device = resolve_device(self.device)

@@ -36,3 +36,20 @@ def _log_likelihood(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray
     """Unequal weights count as fewer images."""
     chosen = log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(targets)), targets]
     return float(chosen @ weights * weights.sum() / (weights @ weights))
+
+
+def class_priors(targets: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray:
+    """The logarithm of each class's share, as if each had one more image."""
+    totals = np.bincount(targets, weights / weights.mean(), classes) + 1
+    return np.log(totals / totals.sum())
+
+
+def choose_rows(targets: np.ndarray, needed: np.ndarray, limit: int, rng: np.random.Generator) -> np.ndarray:
+    """In order: all rows, or of too many, those `needed` and about equally many of each class."""
+    turns = np.empty(len(targets), dtype=int)
+    for label in np.unique(targets):
+        turns[targets == label] = rng.permutation(np.count_nonzero(targets == label))
+    turns[needed] = -1
+    return np.sort(np.argsort(turns, kind="stable")[: max(limit, len(needed))])
+
+
