@@ -109,10 +109,10 @@ def test_a_file_that_is_no_image_gets_advice(name, tmp_path):
         read_image(tmp_path / name)
 
 
-def test_fits_without_astropy_names_the_extra(tmp_path, monkeypatch):
+def test_fits_without_astropy_says_what_to_install(tmp_path, monkeypatch):
     write(tmp_path / "a.fits", COUNTS)
     monkeypatch.setitem(sys.modules, "astropy.io", None)
-    with pytest.raises(ValueError, match=r"a\.fits: .*rotsym_ext\[fits\]"):
+    with pytest.raises(ValueError, match=r"a\.fits: .*pip install astropy"):
         read_image(tmp_path / "a.fits")
 
 

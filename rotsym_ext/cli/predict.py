@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..text import printable
 from .parameters import Device, ModelPath
 from .rows import Rows
 
@@ -64,4 +65,4 @@ def _print_counts(counts: dict[Any, int], unfamiliar: int) -> None:
     total = sum(counts.values())
     typer.echo(f"{total:,} image(s), of which {unfamiliar:,} unfamiliar", err=True)
     for name, count in counts.items():
-        typer.echo(f"  {count:{len(f'{total:,}')},} {count / total:6.1%}  {typer.format_filename(str(name))}", err=True)
+        typer.echo(f"  {count:{len(f'{total:,}')},} {count / total:6.1%}  {printable(name)}", err=True)

@@ -1,17 +1,13 @@
 """What commands print: CSV for those that work through many files, and one line for a failure."""
 
-import csv
 import io
-import re
 import sys
 from typing import Any
 
 import typer
 
-SEPARATORS = ";\t\r\n"  # at which a spreadsheet may also part cells or rows
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_LATER_FORMULA = re.compile(rf"""(?<=[{SEPARATORS}])(?=[\s"]*[=+\-@])""")
-_NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
+from ..text import SEPARATORS as SEPARATORS
+from ..text import csv_line
 
 
 def complain(error: Exception) -> None:
@@ -25,7 +21,7 @@ def complain(error: Exception) -> None:
 
 
 class Rows:
-    """Writes one row for each file, reports the files that fail, and exits with code 1 if any did."""
+    """Writes one row for each image, reports those that fail, and exits with code 1 if any did."""
 
     def __init__(self, *header: str) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -34,13 +30,8 @@ class Rows:
         self.write(*header)
 
     def write(self, *cells: Any) -> None:
-        line = io.StringIO()
-        first, *others = (_as_text(str(cell)) for cell in cells)
-        # Read with another separator, only the quotes that open a line hold a cell together.
-        others = [_LATER_FORMULA.sub("'", cell) for cell in others]
-        csv.writer(line, lineterminator=SEPARATORS).writerow([first, *others])  # cells that hold one are quoted
         try:
-            print(line.getvalue().removesuffix(SEPARATORS), flush=True)
+            print(csv_line(cells), flush=True)
         except OSError as error:
             error.filename = "standard output"
             raise
@@ -51,9 +42,4 @@ class Rows:
 
     def finish(self) -> None:
         if self.failures:
-            raise ValueError(f"{self.failures} file(s) could not be used and have no row")
-
-
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else cell
+            raise ValueError(f"{self.failures} image(s) could not be used and have no row")

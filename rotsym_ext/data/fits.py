@@ -40,7 +40,7 @@ def _first_image(path: StrPath) -> Iterator[Any]:
     try:
         from astropy.io import fits
     except ImportError:
-        raise UnusableError("reading FITS needs astropy: pip install 'rotsym_ext[fits]'") from None
+        raise UnusableError("reading FITS needs astropy: pip install astropy") from None
     with _FILTERS, warnings.catch_warnings(), open(path, "rb") as file:
         # Its remarks on header cards name no file, and a cut file fails when its pixels are read.
         warnings.filterwarnings("ignore", module="astropy")
