@@ -67,6 +67,8 @@ def test_timms_resnet_is_read_under_its_own_names(tmp_path):
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "no model.safetensors"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "weights are damaged"),
         (lambda folder: configure(folder, model_type="bert"), "its type, bert, is not one of these: .*dinov2"),
+        (lambda folder: (folder / "preprocessor_config.json").write_text('{"image_std": [0, 0, 0]}'), "not finite"),
+        (lambda folder: (folder / "preprocessor_config.json").write_text('{"image_std": [1, 1]}'), "cannot be built"),
         (lambda folder: configure(folder, num_hidden_layers=3), "weights are missing"),
         (lambda folder: configure(folder, hidden_size=32), "cannot be built"),
         (lambda folder: configure(folder, num_channels=4), "cannot be built"),

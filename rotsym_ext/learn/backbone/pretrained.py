@@ -32,9 +32,10 @@ class Pretrained(nn.Module):
         super().__init__()
         transformers = import_transformers()
         check_model_type(checkpoint.config["model_type"])
-        for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(getattr(checkpoint, name), dtype=torch.float32).view(-1, 1, 1))
         try:
+            for name in ("mean", "std"):
+                values = torch.tensor(getattr(checkpoint, name), dtype=torch.float32)
+                self.register_buffer(name, values.expand(3).reshape(3, 1, 1))
             with quiet(), torch.random.fork_rng(devices=[]):
                 config = _plain_config(checkpoint.config)
                 kind = transformers.MODEL_MAPPING[type(config)]
@@ -58,6 +59,8 @@ class Pretrained(nn.Module):
         used = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in report["unexpected_keys"]}
         self.checkpoint = dataclasses.replace(checkpoint, tensors=used)
         self.requires_grad_(False).eval()
+        if not self(self.mean.expand(1, 3, self.side, self.side))[-1].isfinite().all():
+            raise ValueError("its network gives values that are not finite")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """transformers leaves hooks on a model that cannot be pickled. A copy is on the CPU."""
