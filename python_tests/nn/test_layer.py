@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from wrapper_cases import block, pictures, plain, ready
 
 import rotsym_ext as rs
 from rotsym_ext.nn import RotateConvMax
@@ -138,6 +139,32 @@ def test_from_sequential_computes_what_the_stack_does(device, readout):
     assert layer.weights[0].data_ptr() != stack[0][0].weight.data_ptr()
 
 
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 4, 5), nn.Conv2d(4, 2, 3)
+
+    def forward(self, images):
+        return self.second(nn.functional.max_pool2d(self.first(images), 2).relu())
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        nn.Sequential(block(3, 4), nn.Dropout(), block(4, 5), nn.AdaptiveMaxPool2d(1), nn.Flatten()),
+        nn.Sequential(nn.Conv2d(3, 2, 1), nn.LeakyReLU(0.1), nn.AvgPool2d(2), nn.Conv2d(2, 2, 3, padding=1)),
+        nn.Sequential(block(3, 4), nn.Conv2d(4, 2, 1, bias=False), nn.BatchNorm2d(2)),
+        Functional(),
+    ],
+)
+def test_from_sequential_takes_whatever_the_wrappers_fuse(stack):
+    stack, images = ready(stack), pictures(2, 3, 14, 14)
+    views = {"angles": 6, "expand": False, "fill": "reflect", "interpolation": "bilinear"}
+    expected = plain(rs.nn.Invariant(stack, reduce="max", **views), stack, images)
+    found = RotateConvMax.from_sequential(stack, **views)(images)
+    torch.testing.assert_close(found, expected.reshape(*found.shape, -1).amax(2))
+
+
 class Scaled(nn.Conv2d):
     def forward(self, images):
         return 2 * super().forward(images)
@@ -146,18 +173,18 @@ class Scaled(nn.Conv2d):
 @pytest.mark.parametrize(
     ("tail", "message"),
     [
-        ([nn.MaxPool2d(2)], "module 2, MaxPool2d"),
-        ([nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)], "module 3, BatchNorm2d"),
+        ([nn.MaxPool2d(3)], "module 2, MaxPool2d.*2×2"),
+        ([nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)], "module 3, BatchNorm2d.*training mode"),
         ([nn.Sequential(nn.Conv2d(2, 2, 1), nn.GELU())], "module 2.1, GELU"),
         ([Scaled(2, 2, 1), nn.ReLU()], "module 2, Scaled"),
-        ([nn.Conv2d(2, 2, 3), nn.ReLU()], "module 2, Conv2d.*must pad"),
+        ([nn.Conv2d(2, 2, 3, stride=2), nn.ReLU()], "module 2, Conv2d.*must pad"),
         ([nn.Conv2d(2, 2, 2, padding=1), nn.ReLU()], "must pad"),
         ([nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"), nn.ReLU()], "with zeros"),
         ([nn.Conv2d(2, 2, 3, padding="same", dilation=2), nn.ReLU()], "dilation"),
         ([nn.Conv2d(2, 2, (1, 3), padding="same"), nn.ReLU()], "square"),
         ([nn.Conv2d(3, 2, 1), nn.ReLU()], "gives 2 channels"),
-        ([nn.Conv2d(2, 2, 3, padding=1)], "a ReLU must follow"),
-        ([nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1)], "module 2, .*a ReLU must follow"),
+        ([nn.BatchNorm2d(2).eval()], "module 2, .*straight after a convolution"),
+        ([nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(2, 2)], "module 4, Linear"),
     ],
 )
 def test_from_sequential_names_what_it_cannot_take(tail, message):

@@ -1,7 +1,6 @@
 """One call of a wrapper, and the arguments that its module gets for all of the views or for some."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from .. import ops
 from ..ops.checks import check_images, check_tensors
 from ..ops.geometry import canvas_size
 from ..ops.options import Views, view_count
-from .nested import leaves, map_leaves, with_leaves
+from .nested import leaves, with_leaves
 
 
 class Block(NamedTuple):
@@ -27,12 +26,16 @@ Chunk = Sequence[Block] | None  # what one call of the module sees; None is ever
 
 
 class Call(NamedTuple):
-    """The images go to the module first, or by `keyword`. Each view gets `padding` more pixels on every side."""
+    """The images go to the module first, or by `keyword`. Each view gets `padding` more pixels on every side.
+
+    `per_image` says of each tensor among the other arguments whether it has a row for each image.
+    """
 
     images: Tensor
     keyword: str | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    per_image: tuple[bool, ...]
     views: Views
     padding: int = 0
 
@@ -48,9 +51,6 @@ class Call(NamedTuple):
         images, args, kwargs = with_leaves((self.images, self.args, self.kwargs), tensors)
         return self._replace(images=images, args=args, kwargs=kwargs)
 
-    def is_per_image(self, tensor: Tensor) -> bool:
-        return tensor.ndim > 0 and tensor.shape[0] == self.images.shape[0] and not isinstance(tensor, nn.Parameter)
-
     def turned(self, chunk: Chunk) -> Tensor:
         """The chunk's views as one batch."""
         return self._turn(self.images, self.views, chunk)
@@ -58,14 +58,13 @@ class Call(NamedTuple):
     def arguments(self, batch: Any, chunk: Chunk) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What to call the module with, where `batch` stands for the chunk's views."""
         args, kwargs = self.args, self.kwargs
-        if args or kwargs:
-            args, kwargs = map_leaves(partial(self._for_views, chunk=chunk), (args, kwargs))
+        if self.per_image:
+            tensors = zip(leaves((args, kwargs)), self.per_image, strict=True)
+            args, kwargs = with_leaves((args, kwargs), [self._for_views(x, chunk) if own else x for x, own in tensors])
         return ((batch, *args), kwargs) if self.keyword is None else (args, {self.keyword: batch, **kwargs})
 
     def _for_views(self, tensor: Tensor, chunk: Chunk) -> Tensor:
         """A map of each image turns with it, and anything else of each image is repeated."""
-        if not self.is_per_image(tensor):
-            return tensor
         if tensor.ndim < 3 or tensor.shape[-2:] != self.images.shape[-2:]:
             blocks = chunk or [Block(slice(None), 0, view_count(self.views))]
             return torch.cat([tensor[block.images].repeat_interleave(block.views, 0) for block in blocks])
@@ -99,7 +98,11 @@ def parse_call(images: Any, args: tuple[Any, ...], kwargs: dict[str, Any], views
         raise TypeError(f"the first argument must be a tensor of (N, C, H, W) images, got {type(images).__name__}")
     check_tensors([images])
     check_images(images.shape, views)
-    return Call(images, keyword, args, kwargs, views)
+    per_image = [
+        tensor.ndim > 0 and not isinstance(tensor, nn.Parameter) and bool(tensor.shape[0] == images.shape[0])
+        for tensor in (leaves((args, kwargs)) if args or kwargs else ())
+    ]
+    return Call(images, keyword, args, kwargs, tuple(per_image), views)
 
 
 def on_views(op: Callable[..., Tensor], images: Tensor, views: Views, chunk: Chunk) -> Tensor:

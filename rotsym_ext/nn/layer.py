@@ -101,35 +101,33 @@ class RotateConvMax(nn.Module):
         self.reset_parameters(generator)
 
     @classmethod
-    def from_sequential(cls, stack: Iterable[nn.Module], **options: Any) -> "RotateConvMax":
-        """A layer with copies of the weights of `Conv2d`, `ReLU`, `Conv2d`, `ReLU`, ... with "same" padding.
+    def from_sequential(cls, stack: nn.Module | Iterable[nn.Module], **options: Any) -> "RotateConvMax":
+        """A layer with copies of the weights of a stack that the wrappers could fuse whole.
 
-        A last 1×1 `Conv2d` without a ReLU becomes the readout; with none, each last channel is a head.
-        `options` are `angles`, `flip`, `expand`, `fill`, `bound` and `per_view`.
+        That is `Conv2d`, each perhaps with frozen batch norm, a ReLU or leaky ReLU, and 2×2 pooling. A last 1×1
+        `Conv2d` that nothing follows becomes the readout; with none, each last channel is a head.
+        `options` are those of the views, `bound` and `per_view`.
         """
-        convolutions, readout = read_stack(stack)
-        first, width = convolutions[0].weight, convolutions[-1].out_channels
-        offset = None if readout is None else readout.bias
+        network, margin = read_stack(stack)
+        first = network.weights[0]
+        options["bound"] = whole_number("bound", options.get("bound", 0), least=0) + margin
         layer = cls(
-            convolutions[0].in_channels,
-            [convolution.out_channels for convolution in convolutions],
-            [convolution.kernel_size[0] for convolution in convolutions],
-            width if readout is None else readout.out_channels,
-            strides=[convolution.stride[0] for convolution in convolutions],
+            first.shape[1],
+            [weight.shape[0] for weight in network.weights],
+            [weight.shape[2] for weight in network.weights],
+            network.readout.shape[0],
             groups=1,
-            bias=offset is not None,
+            bias=network.offset is not None,
             generator=torch.Generator(),
             device=first.device,
             dtype=first.dtype,
+            **network.options,
             **options,
         )
-        copies = [(layer.readout, torch.eye(width) if readout is None else readout.weight), (layer.offset, offset)]
-        for convolution, weight, bias in zip(convolutions, layer.weights, layer.biases, strict=True):
-            copies += [(weight, convolution.weight), (bias, convolution.bias)]
-        for target, source in copies:
-            if target is not None:  # what the stack lacks is a constant here, so training keeps it the same network
-                target.detach().copy_(torch.zeros(()) if source is None else source.detach().reshape(target.shape))
-                target.requires_grad_(source is not None and source.requires_grad)
+        targets: list[Any] = [*layer.weights, *layer.biases, layer.readout, layer.offset]
+        for target, source in zip(targets, [*network.weights, *network.biases, *network[2:4]], strict=True):
+            if source is not None:  # what the stack lacks is a constant here, so training keeps it the same network
+                target.requires_grad_(source.requires_grad).detach().copy_(source.detach())
         return layer
 
     @torch.no_grad()

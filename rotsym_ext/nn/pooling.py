@@ -89,7 +89,7 @@ class Pooling(NamedTuple):
 
     def gradient(self, share: Share, result: Share, grad: Tensor) -> Tensor:
         """The gradient of a share's values, from that of the result that it was merged into."""
-        if share.winners is not None:
+        if share.winners is not None and result.winners is not None:
             return grad.where(share.winners == result.winners, 0)
         return grad if self.reduce == "mean" else grad * (share.values.detach() - result.values).exp()
 

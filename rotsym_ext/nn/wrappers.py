@@ -5,9 +5,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ..arguments import whole_number
 from ..ops.options import Angles, Fill, Views, check_finite, parse_views
 from .calls import keywords, parse_call
+from .chunks import run_in_chunks
+from .fusion import describe_route, run_module
 from .pooling import REDUCTIONS, Pooling
+from .schedule import plan_chunks
+from .trials import Trials
 from .wrapping import Wrapping
 
 
@@ -24,6 +29,7 @@ class _OverViews(Wrapping):
         interpolation: str = "bilinear",
         expand: bool = False,
         fill: Fill = "reflect",
+        memory_budget: int | None = None,
     ) -> None:
         super().__init__(module)
         views = parse_views(angles, flip, expand, fill, interpolation)
@@ -31,16 +37,24 @@ class _OverViews(Wrapping):
         self.angles = views.angles if isinstance(angles, Iterable) else len(views.angles)
         self.flip, self.expand, self.fill = views.flip, views.expand, keywords(views)["fill"]
         self.reduce, self.interpolation = reduce, interpolation
+        self.memory_budget = None if memory_budget is None else whole_number("memory_budget", memory_budget, 1, 2**63)
+        self._trials = Trials()
         self._views()
 
     def forward(self, images: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         call = parse_call(images, args, kwargs, self._views())
-        args, kwargs = call.arguments(call.turned(None), None)
-        return Pooling(call, self.reduce, self._TURN_BACK).of_output(self.module(*args, **kwargs))
+        pooling = Pooling(call, self.reduce, self._TURN_BACK)
+        if call.views.expand:
+            pooling = pooling._replace(call=call._replace(padding=self._trials.padding(self.module, pooling)))
+        schedule = plan_chunks(self.module, pooling, self._trials, self.memory_budget)
+        if schedule is None:
+            return pooling.of_output(run_module(self.module, pooling.call, None))
+        return run_in_chunks(self.module, pooling, schedule)
 
     def extra_repr(self) -> str:
-        names = ("angles", "flip", "reduce", "interpolation", "expand", "fill")
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        names = ("angles", "flip", "reduce", "interpolation", "expand", "fill", "memory_budget")
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return "\n".join([options, *describe_route(self.module)])
 
     def _views(self) -> Views:
         """The options are attributes that may change between calls, so each call checks them."""
@@ -57,6 +71,7 @@ class Invariant(_OverViews):
     Args:
         angles, flip, interpolation, expand, fill: the views, as in `rotate`.
         reduce: "mean", "max" or "logmeanexp".
+        memory_budget: bytes of activations, past which the views run in chunks. See docs/wrappers.md for the default.
     """
 
     _TURN_BACK = False

@@ -42,3 +42,9 @@ def constant_under_compile(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would load the compiler into every program."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+# Whether a hook is registered for all modules at once.
+has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
+# The attributes of a module that hold the hooks of its calls.
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -1,0 +1,195 @@
+"""Chunks of views give what the plain computation gives, in memory that does not grow with the angles."""
+
+import copy
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
+from wrapper_cases import (
+    Apply,
+    Convolutions,
+    UNet,
+    assert_plain,
+    convolutions_in,
+    loss_of,
+    pictures,
+    plain,
+    random_case,
+    ready,
+    small_cnn,
+    step,
+)
+
+import rotsym_ext as rs
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+def unfused(*middle, outputs=2):
+    layers = [nn.Tanh(), nn.Conv2d(3, 6, 3), *middle, nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return ready(nn.Sequential(*layers, nn.Linear(6, outputs)))
+
+
+@settings(max_examples=80)
+@given(st.integers(0, 10**6), st.booleans(), st.sampled_from([1, 200_000, 800_000]))
+def test_random_modules_match_the_plain_computation(seed, training, budget):
+    wrapper, images = random_case(seed, memory_budget=budget)
+    assert_plain(wrapper.train(training and len(images) > 1), images)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("reduce", ["mean", "max", "logmeanexp"])
+@pytest.mark.parametrize("kind", [rs.nn.Invariant, rs.nn.Equivariant])
+def test_two_derivatives_are_those_of_one_run(kind, reduce, training):
+    results = []
+    for budget in (None, 1):
+        wrapper = kind(ready(UNet(1)).train(training), 6, reduce=reduce, memory_budget=budget)
+        images = pictures(2, 3, 6, 8, grad=True)
+        first = step(wrapper, wrapper, images)
+        (slope,) = torch.autograd.grad(loss_of(wrapper(images).sin()), images, create_graph=True)
+        results.append((first, torch.autograd.grad(slope.square().sum(), list(wrapper.parameters()))))
+        assert max(convolutions_in(wrapper, images)) == (2 if budget else 12)
+    torch.testing.assert_close(*results)
+
+
+def peak_bytes(function):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        function()
+    events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(sizes).cumsum(0).max())
+
+
+@pytest.mark.parametrize(
+    ("kind", "reduce", "training"),
+    [
+        ("Invariant", "mean", False),
+        ("Invariant", "max", True),
+        ("Equivariant", "mean", False),
+        ("Equivariant", "max", False),
+    ],
+)
+def test_memory_is_flat_in_the_angles(kind, reduce, training):
+    module = nn.Sequential(nn.Tanh(), nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Tanh()).train(training)
+    images, peaks = pictures(1, 3, 32, 32).float(), []
+    for angles in (8, 32):
+        wrapper = getattr(rs.nn, kind)(module, angles, reduce=reduce, memory_budget=2**21)
+        wrapper(images)
+        peaks.append(peak_bytes(lambda: wrapper(images).sum().backward()))  # noqa: B023
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+@pytest.mark.parametrize(("budget", "side"), [(1, 8), (None, 80)])
+def test_only_the_winning_views_are_differentiated(budget, side, monkeypatch):
+    wrapper = rs.nn.Invariant(unfused(outputs=1), 16, reduce="max", memory_budget=budget)
+    images, batches = pictures(3, 3, side, side), []
+    output = wrapper(images)
+    monkeypatch.setattr(nn.Conv2d, "_conv_forward", lambda _, x, *w: batches.append(len(x)) or torch.conv2d(x, *w))
+    output.sum().backward()
+    assert sum(batches) == 3
+    assert_plain(wrapper, images)
+
+
+@pytest.mark.parametrize("middle", [[], [nn.BatchNorm2d(6)]])
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_dropout_repeats_its_mask(reduce, middle):
+    wrapper = rs.nn.Invariant(unfused(nn.Dropout(0.5), *middle).train(), 4, reduce=reduce, memory_budget=1)
+
+    def repeatable(images):
+        torch.manual_seed(0)
+        return wrapper(images)
+
+    with torch.random.fork_rng([]):
+        assert torch.autograd.gradcheck(repeatable, pictures(2, 3, 4, 4, grad=True), fast_mode=True)
+        twice = wrapper(pictures(1, 3, 6, 6).expand(2, -1, -1, -1))
+        assert not torch.equal(twice[0], twice[1])
+        assert not torch.equal(wrapper(pictures()), wrapper(pictures()))
+    assert max(convolutions_in(wrapper, pictures())) == 2
+
+
+OUTSIDE = torch.ones((), dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Apply(lambda x: x - x.mean(0)),
+        Apply(lambda x: x * OUTSIDE),
+        Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=True)),
+        Apply(lambda x: x + 0 * random.random()),
+        nn.InstanceNorm2d(6, track_running_stats=True),
+        nn.utils.parametrizations.spectral_norm(nn.Conv2d(6, 6, 1)),
+    ],
+    ids=["mixes views", "a foreign weight", "reentrant", "Python's random", "running statistics", "power iteration"],
+)
+def test_a_module_that_chunks_would_change_runs_whole(layer):
+    wrapper = rs.nn.Invariant(unfused(layer).train(), 4, memory_budget=1)
+    assert_plain(wrapper, pictures())
+    assert set(convolutions_in(wrapper, pictures())) == {8}
+
+
+def test_by_default_batch_norm_and_side_effects_keep_the_views_together(monkeypatch):
+    monkeypatch.setattr(rs.nn.schedule, "CPU_BUDGET", 1)
+
+    class Counts(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x
+
+    counts = Counts()
+    for middle, batch in [([], 2), ([nn.BatchNorm2d(6)], 16), ([counts], 16)]:
+        wrapper = rs.nn.Invariant(unfused(*middle).train())
+        wrapper(pictures())
+        assert set(convolutions_in(wrapper, pictures())) == {batch}
+    assert counts.calls == 2
+
+
+def test_the_backward_pass_recomputes_the_module_as_it_was():
+    module, images = small_cnn(), pictures()
+    wrapper = rs.nn.Invariant(module, reduce="logmeanexp", memory_budget=1)
+    twin = ready(copy.deepcopy(module), seed=1)
+    state = {f"module.{name}": value for name, value in twin.state_dict(keep_vars=True).items()}
+    output = torch.func.functional_call(wrapper, state, images)
+    wrapper.train()
+    output += 1
+    found = torch.autograd.grad(loss_of(output), list(twin.parameters()))
+    torch.testing.assert_close(
+        found, torch.autograd.grad(loss_of(plain(wrapper, twin, images)), list(twin.parameters()))
+    )
+
+
+def test_a_weight_changed_before_the_backward_pass_is_an_error():
+    wrapper = rs.nn.Invariant(unfused(), memory_budget=1)
+    output = wrapper(pictures())
+    with torch.no_grad():
+        wrapper.module[1].weight += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_chunks_are_recomputed_under_the_same_autocast(training):
+    results = []
+    for budget in (None, 1):
+        wrapper = rs.nn.Invariant(unfused(nn.BatchNorm2d(6)).float().train(training), memory_budget=budget)
+        results.append(step(torch.autocast("cpu")(wrapper), wrapper, pictures().float()))
+    assert results[1][0][0].dtype == torch.bfloat16
+    torch.testing.assert_close(*results, rtol=0.05, atol=0.02)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_runs_in_chunks(mode):
+    wrapper, images = rs.nn.Invariant(unfused(), flip=True, memory_budget=1), pictures()
+    with mode():
+        wrapper(images)
+        with Convolutions() as seen:
+            output = wrapper(images)
+    assert seen.batches == [2] * 16
+    torch.testing.assert_close(output, plain(wrapper, wrapper.module, images))
