@@ -126,7 +126,7 @@ class _Job:
             for index, part in enumerate(torch.autograd.grad(roots, inputs, seeds, allow_unused=True) if roots else ()):
                 if part is not None:
                     total = totals[index]
-                    totals[index] = _precise(part).clone() if total is None else total.add_(part)
+                    totals[index] = _precise(part) if total is None else total + part
         return totals
 
     def _differentiated_chunks(self, grads: Sequence[Tensor | None]) -> Iterator[tuple[int, list[Block]]]:

@@ -15,7 +15,8 @@ from .pooling import Pooling
 from .replicas import has_users_hooks, weights_of
 from .trials import Profile, Trials, is_eager
 
-CPU_BUDGET = 256 * 2**20
+CPU_BUDGET = 2**30
+_CHUNKS_IN_BUDGET = 8  # so that many angles take no more memory than a few that just fit
 # Bytes for each pixel of a view that few networks exceed: a U-Net of 64 channels saves about as many.
 _GENEROUS_COST = 4096
 # The pixels of all views, past which differentiating only the winners repays its second forward pass.
@@ -53,8 +54,8 @@ def plan_chunks(module: nn.Module, pooling: Pooling, trials: Trials, budget: int
     few_winners = few_winners and not (is_watched or profile.has_batch_norm or profile.is_random)
     if count * cost <= limit and not few_winners:
         return None
-    size = max(2, int(limit / 2 / cost))  # one view alone would trip a module that calls squeeze()
-    saves_little = pooling.reduce == "mean" and count * pixels * profile.saved <= limit / 2
+    size = max(2, int(limit / _CHUNKS_IN_BUDGET / cost))  # one view alone would trip a module that calls squeeze()
+    saves_little = pooling.reduce == "mean" and count * pixels * profile.saved <= limit / _CHUNKS_IN_BUDGET
     recompute = differentiated and (profile.has_batch_norm or not saves_little)
     return Schedule(_blocks(images.shape[0], call.views, size), size, recompute, profile)
 
