@@ -23,7 +23,7 @@ CpuEstimate estimate_in_layout(const Plan& plan, const Arguments& arguments, boo
 
 static ForwardReport run_forward(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule,
                                  const Threads& threads, bool winograd) {
-  if (plan.output == Output::kMaps) return store_maps(plan, arguments, schedule, threads);
+  if (plan.output == Output::kMaps) return MapsOutput(plan, arguments, schedule, threads).run();
   return ArgmaxOutput(plan, arguments, schedule, threads, winograd).run();
 }
 

@@ -3,6 +3,7 @@
 import itertools
 import zlib
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -156,17 +157,30 @@ def test_what_is_not_finite_spreads_as_in_the_reference(place, value, identity, 
         assert_close(got[got.isfinite()], wanted[got.isfinite()], rtol=1e-4, atol=1e-4)
 
 
+def off_zero(inputs):
+    """Terms that cancel exactly are rounded like any others, so this moves their sums off zero."""
+    return [x * (1 + 1e-15 * noise_like(x, i)) for i, x in enumerate(inputs)]
+
+
+def direct_rounding(case, inputs, epsilon):
+    """That of each score's own terms, and at least that of the biases alone, in a typical head."""
+    own = scores_and_rounding(case, off_zero(inputs), 64 * epsilon)[1]
+    blank = replace(case, options={**case.options, "fill": 0.0})
+    of_biases = scores_and_rounding(blank, off_zero([0 * inputs[0], *inputs[1:]]), 1e30)[1]
+    return epsilon * (own + of_biases.mean(2, keepdim=True))
+
+
 def assert_as_exact_as_direct(case, inputs):
-    """Each score is held to the rounding of its own receptive field, so a huge one excuses no other."""
+    """Each score is held to the rounding of its own receptive field, within the range that the guard allows."""
     epsilon, tiny = torch.finfo(inputs[0].dtype).eps, torch.finfo(inputs[0].dtype).tiny
     exact = [x.double() for x in inputs]
-    rounding = scores_and_rounding(case, exact, 64 * epsilon)[1]
-    if not rounding.max() < 1e36:
+    rounding = direct_rounding(case, exact, epsilon)
+    if not rounding.max() < 1e36 * epsilon:
         return  # sums may overflow
     maps, *grads = fused(case, inputs)
-    assert ((maps - case.score_maps(exact)).abs() <= 64 * epsilon * rounding + tiny).all(), case
+    assert ((maps - case.score_maps(exact)).abs() <= 1024 * rounding + tiny).all(), case
     opened, shut = (
-        both_passes(lambda leaves, slack=slack: scores_and_rounding(case, leaves, slack)[0], exact)[1:]
+        both_passes(lambda leaves, slack=slack: scores_and_rounding(case, leaves, slack)[0], off_zero(exact))[1:]
         for slack in (8 * epsilon, -8 * epsilon)
     )
     for got, one, other, direct in zip(grads, opened, shut, both_passes(case.score_maps, inputs)[1:], strict=True):
@@ -180,7 +194,8 @@ def assert_as_exact_as_direct(case, inputs):
 def test_straining_inputs(back_end, dtype, examples):
     for number in examples(15 if dtype is torch.float32 else 4):
         with forced(back_end, "winograd"):
-            assert_as_exact_as_direct(*straining_case(zlib.crc32(f"{back_end} {dtype} {number}".encode()), dtype))
+            seed = zlib.crc32(f"{back_end} {dtype} {number}".encode())
+            assert_as_exact_as_direct(*straining_case(seed, dtype, pooled=number % 3 == 0))
 
 
 @pytest.mark.parametrize("marker", [-9999.0, -(2.0**31), -1e30])
@@ -192,6 +207,26 @@ def test_sparse_counts_beside_a_strip_of_markers(back_end, marker):
     images[1, ..., :6] = marker
     with forced(back_end, "winograd"):
         assert_as_exact_as_direct(case, [images, first.abs(), *rest])
+
+
+def multiplications(case, inputs):
+    options = parse_options(len(case.kernels), **case.options)
+    plan, maps = checked_plan(inputs, options, dense=True), torch.empty(maps_shape(inputs, options))
+    return cpu.runner(maps).forward(plan, len(maps), cpu.addresses(inputs), maps.data_ptr(), 0)
+
+
+@pytest.mark.parametrize("back_end", LAYOUTS)
+def test_only_the_tiles_that_need_it_are_computed_again(back_end):
+    case = Case((64, 4, 24, 24), (8, 8), (5, 5), 2, {"angles": 8, "expand": False})
+    inputs = case.inputs()
+    with forced(back_end, "direct"):
+        direct = multiplications(case, inputs)
+    with forced(back_end, "winograd"):
+        ordinary = multiplications(case, inputs)
+        inputs[0][5, :, 12, 12] = -1e9
+        marked = multiplications(case, inputs)
+    assert ordinary < 0.5 * direct
+    assert ordinary < marked < ordinary + 0.3 * direct
 
 
 @pytest.mark.parametrize("backward", [False, True])

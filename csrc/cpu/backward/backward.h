@@ -100,7 +100,7 @@ class Backward {
     threads_.worth(static_cast<double>(plan_.groups) * size).for_each(int64_t{plan_.groups} * layers, [&](int64_t i) {
       const int group = static_cast<int>(i % plan_.groups), l = static_cast<int>(i / plan_.groups);
       write(group, l, totals + group * size);
-      if (winograd_.any && !errors[group * layers + l].passes(l, LayerTensors(plan_, grads_, group, l))) exact = false;
+      if (winograd_.any && !errors[group * layers + l].passes(LayerTensors(plan_, grads_, group, l))) exact = false;
     });
     return exact;
   }

@@ -62,16 +62,24 @@ class MapsGradient {
   void row(int y, RowPipeline& pipeline, const RowBuffer& grad) {
     const ConvColumns cols = ConvColumns::of(readout_, tile_.cols);
     // 1. The scores' gradient, and dgrad.
-    planar_.fetch(y, scores_.at(y, tile_.cols.begin));
+    const bool passes_through = packed_.direct->is_identity() && !sums_;
+    const ptrdiff_t size = static_cast<ptrdiff_t>(cols.count) * readout_.outputs;
+    Vec* const fetched = (passes_through ? grad : scores_).at(y, tile_.cols.begin);
+    planar_.fetch(y, fetched);
+    const Real squares = passes_through || sums_ ? sum_of_squares(fetched, size) : 0;
+    squares_ += squares;
     grad.zero(y, {grad.cols.begin, tile_.cols.begin});
     grad.zero(y, {tile_.cols.end, grad.cols.end});
+    if (passes_through) {
+      if (squares < kInfinity) return;  // see identity.h
+      std::copy_n(fetched, size, scores_.at(y, tile_.cols.begin));
+    }
     if (packed_.dgrad)
       packed_.dgrad->row(scores_, cols, y, grad, StoreMode::kOverwrite);
     else
       grad.zero(y, tile_.cols);
     // 2. wgrad, once a band of rows is complete. With the two sides swapped, it sums as [head][channel].
     if (!sums_) return;
-    add_squares(y);
     if (y + 1 < std::min(next_summed_ + band_, tile_.rows.end)) return;
     pipeline.advance(top_, y + 1);
     const Span rows{std::exchange(next_summed_, y + 1), y + 1};
@@ -86,18 +94,6 @@ class MapsGradient {
   std::vector<double> squares(int) const { return {squares_}; }
 
  private:
-  void add_squares(int y) {
-    const Vec* const values = scores_.at(y, tile_.cols.begin);
-    const ptrdiff_t size = static_cast<ptrdiff_t>(tile_.cols.size()) * readout_.outputs;
-    Register total{};
-    for (ptrdiff_t i = 0; i < size; i += kPerRegister) {
-      Register value = load(values + i);
-      if (size - i < kPerRegister) value = first_lanes(static_cast<int>(size - i)) ? value : Register{};
-      total += value * value;
-    }
-    squares_ += sum(total);
-  }
-
   const int top_;
   const Layer readout_;
   const PackedLayer& packed_;

@@ -93,7 +93,10 @@ class ArgmaxOutput {
       const int64_t count = std::min(wave, tasks - first);
       forward_.for_each_task(first, count, [&](int64_t i, const Forward::PlacedTask& task) {
         consumers[i].begin(task.bundle, task.group);
-        forward_.feed(task, Winograd, consumers[i]);
+        forward_.with_pipeline(task, Winograd, nullptr, [&](RowPipeline& pipeline) {
+          pipeline.for_each_score_row([&](int y, const Vec* scores) { consumers[i].consume(y, scores); });
+          consumers[i].end(pipeline);
+        });
       });
       for (int64_t i = 0; i < count; i += bands) merge(consumers + i, bands);
     }

@@ -1,10 +1,7 @@
 // The part of the forward pass that does not depend on its output: it packs the weights, prepares the images and the
 // background, and runs the schedule's tasks through the row pipeline.
 //
-// An output visits the tasks, and has each one's scores fed to a consumer, which has two members:
-//
-//     consume(y, scores)        for each row from the top down, as [col][head of pipeline_plan()]
-//     end(pipeline)             after the last row, while Winograd's peaks can still be read
+// An output visits the tasks, and takes each one's scores from its pipeline, as [col][head of pipeline_plan()].
 #pragma once
 
 #include <optional>
@@ -52,6 +49,7 @@ class Forward {
   const ErrorBound* bound() const { return bound_ ? &*bound_ : nullptr; }
   // The call's plan, with the MagnitudeHead if there is a bound.
   const Plan& pipeline_plan() const { return pipeline_plan_; }
+  const PackedLayer* layers(int group) const { return packed_[group]; }
   int64_t multiplications() const { return multiplications_; }
 
   // A task that is ready to run.
@@ -77,15 +75,18 @@ class Forward {
     });
   }
 
-  // Runs a task's row pipeline. Without `winograd`, every layer is direct.
-  template <class Consumer>
-  void feed(const PlacedTask& task, bool winograd, Consumer& consumer) {
-    const Background* background = backgrounds_.empty() ? nullptr : &backgrounds_[task.group];
-    const PipelineLayers layers{packed_[task.group], threads_.interrupt, winograd, background};
+  // Calls consume(pipeline) with a task's row pipeline. Without `winograd`, every layer is direct. With it, stored maps
+  // need a `range` guard.
+  template <class Consume>
+  void with_pipeline(const PlacedTask& task, bool winograd, RangeGuard* range, Consume consume) {
+    // The background is direct, and a bundle copies only what all its views miss. Among several views, stored maps
+    // would then round by their neighbours, and a quarter turn would no longer just permute them.
+    const bool computes_all = backgrounds_.empty() || (range && !task.fills_lanes_with_images);
+    const Background* background = computes_all ? nullptr : &backgrounds_[task.group];
+    const PipelineLayers layers{packed_[task.group], threads_.interrupt, winograd, background, 0, range};
     Scratch scratch;
     RowPipeline pipeline(pipeline_plan_, task.bundle, task.gather, layers, nullptr, scratch);
-    pipeline.for_each_score_row([&](int y, const Vec* scores) { consumer.consume(y, scores); });
-    consumer.end(pipeline);
+    consume(pipeline);
     multiplications_ += pipeline.multiplications();
   }
 

@@ -10,6 +10,7 @@
 #include "cpu/conv/packed_weights.h"
 #include "cpu/conv/pooling.h"
 #include "cpu/pipeline/background.h"
+#include "cpu/pipeline/range_guard.h"
 #include "cpu/sampling/gather.h"
 
 namespace rotsym::ROTSYM_TARGET {
@@ -19,7 +20,8 @@ struct PipelineLayers {
   Interrupt* interrupt;                    // or null
   bool winograd;                           // use Winograd's method in the layers that are packed for it
   const Background* background = nullptr;  // null: compute every pixel
-  int direct_depth = 0;  // so many layers are direct in any case, but still transform their inputs for wgrad
+  int direct_depth = 0;         // so many layers are direct in any case, but still transform their inputs for wgrad
+  RangeGuard* range = nullptr;  // if not null, it sees the rows of the layers that use Winograd's method
 };
 
 // How many of a map's newest rows to keep, as pixels and transformed, if more than the next kernel spans.
@@ -55,10 +57,11 @@ class RowPipeline {
   template <class Consume>
   ROTSYM_INLINE void for_each_score_row(Consume consume) {
     const Box tile = bundle_.tiles[last_].valid;
-    for (int y = tile.rows.begin; y < tile.rows.end; ++y) {
-      advance(last_, y + 1);
-      consume(y, maps_[last_].pixels.at(y, tile.cols.begin));
-    }
+    for (int y = tile.rows.begin; y < tile.rows.end; ++y) consume(y, score_row(y));
+  }
+  ROTSYM_INLINE const Vec* score_row(int y) {
+    advance(last_, y + 1);
+    return maps_[last_].pixels.at(y, bundle_.tiles[last_].valid.cols.begin);
   }
 
   // Computes map `top` up to row `end`, with all that it needs. This is a loop because recursion would overflow the
@@ -155,6 +158,7 @@ class RowPipeline {
       state.pixels.zero(y, {valid.cols.end, cols.end});
     }
     if (!state.winograd) return;
+    if (network_.range) network_.range->watch(l, state.pixels, scratch);
     const WinogradShape& shape = state.winograd->shape;
     state.transformed = shape.allocate_transformed(scratch, valid.rows, tiles_of(l, state.all_columns.wanted).size(),
                                                    shape.channels, std::max(kept.transformed, state.reader.kernel));
@@ -238,6 +242,7 @@ class RowPipeline {
     if (skip_) network_.background->row(l, y, needed.clipped(valid), done, at(needed.clipped(valid).begin));
     // 3. The next layer's input transform.
     if (!state.winograd) return;
+    if (network_.range) network_.range->add_input(l, y, needed, at(needed.begin));
     const Span tiles = tiles_of(l, row.wanted);
     if (state.negative)
       state.winograd->input_transform<true>(at(needed.begin), tiles, state.transformed, y, state.peaks);
@@ -260,6 +265,7 @@ class RowPipeline {
     const WinogradShape& shape = below.winograd->shape;
     const Span tiles = tiles_of(l - 1, wanted), cols = shape.outputs_of(tiles, origin(l - 1));
     below.winograd->row(below.transformed, y, tiles, products_, maps_[l].unpooled.at(y, cols.begin));
+    if (network_.range) network_.range->add_output(l - 1, y, cols);
     multiplications_ += runs * tiles.size() * shape.points * shape.depth();
     return cols;
   }

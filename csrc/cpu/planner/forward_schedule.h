@@ -12,8 +12,9 @@ class ForwardSchedule {
  public:
   struct Task {
     int group;
-    Box tile;           // in tile coordinates
-    Box owned[kLanes];  // see ForwardTiling::fill
+    Box tile;                      // in tile coordinates
+    Box owned[kLanes];             // see ForwardTiling::fill
+    bool fills_lanes_with_images;  // so that they share one view and one tile
   };
 
   ForwardSchedule(const Plan& plan, int64_t batch, int threads, Pass pass = Pass::kForward) : plan_(plan) {
@@ -63,7 +64,10 @@ class ForwardSchedule {
     }
     const ForwardTiling& tiling = range->tiling;
     const int rows = tiling.tile().rows;
-    Task task{group, {{rows * band / bands_, rows * (band + 1) / bands_}, {0, tiling.tile().cols}}, {}};
+    Task task{group,
+              {{rows * band / bands_, rows * (band + 1) / bands_}, {0, tiling.tile().cols}},
+              {},
+              tiling.images() == kLanes};
     tiling.fill(index % tiling.bundles(), range->first_image + index / tiling.bundles() * kLanes, bundle, task.owned);
     return task;
   }

@@ -53,6 +53,7 @@ class ForwardTiling {
     return best;
   }
 
+  int images() const { return images_; }
   Size tile() const { return tile_; }
   int tiles() const { return grid_.rows * grid_.cols; }
   int64_t bundles() const { return ceil_div<int64_t>(lanes(), kLanes); }

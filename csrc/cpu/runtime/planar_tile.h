@@ -81,8 +81,12 @@ class PlanarTile {
           const int runs = kLanes > 1 ? kLanes : static_cast<int>(std::min<ptrdiff_t>(heads_ - head, kWidth));
           ROTSYM_UNROLL_BY(1) for (int i = 0; i < runs; ++i) {
             const int lane = i % kLanes;
-            if (const Span run = cols[lane].shifted(-x).clipped({0, kWidth}); !run.empty())
-              copy(i, origins_[lane] + (head + i / kLanes) * plane_ + y * pitch_ + x, run);
+            if (const Span run = cols[lane].shifted(-x).clipped({0, kWidth}); !run.empty()) {
+              Real* const planar = origins_[lane] + (head + i / kLanes) * plane_ + y * pitch_ + x;
+              // A row touches too many planes for the hardware to prefetch.
+              __builtin_prefetch(planar + pitch_ + kWidth - 1, 0, 2);
+              copy(i, planar, run);
+            }
           }
         });
   }

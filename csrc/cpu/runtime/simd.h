@@ -23,6 +23,7 @@
 
 #define ROTSYM_INLINE inline __attribute__((always_inline))
 #define ROTSYM_INLINED __attribute__((always_inline))  // the same for a lambda
+#define ROTSYM_NOINLINE __attribute__((noinline))
 #define ROTSYM_PRAGMA(text) _Pragma(#text)
 #define ROTSYM_UNROLL_BY(count) ROTSYM_PRAGMA(GCC unroll count)
 #define ROTSYM_UNROLL ROTSYM_UNROLL_BY(32)
