@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from op_cases import threads
+from op_cases import BACK_ENDS, Case, assert_matches_reference, running_on, threads
 from sampling_cases import ANGLES, SIZES, each_target, noise, rotate_by_grid
 from torch.testing import assert_close
 
@@ -109,3 +109,26 @@ def test_derivatives_of_every_kind():
 
     assert torch.autograd.gradcheck(function, images, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(function, images, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("fill", FILLS, ids=str)
+@pytest.mark.parametrize("shape", [(17, 3, 14, 17), (1, 3, 2, 140)], ids=["backgrounds", "blank tiles"])
+def test_the_fused_op_sees_the_rim_of_a_bilinear_view(back_end, shape, fill):
+    case = Case(shape, (2,), (1,), options={"angles": [20, 90], "fill": fill, "interpolation": "bilinear"})
+    with running_on(back_end) as device:
+        inputs = case.inputs(torch.float64, device)
+        assert_matches_reference(case, inputs)
+        assert_close(case.fused_maps(*inputs), case.score_maps(inputs))
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("fill", ["edge", "reflect"])
+@pytest.mark.parametrize("batch", [2, 16])
+def test_the_fused_op_takes_the_first_place_of_a_constant_image(back_end, batch, fill):
+    options = {"angles": [33, 0, 200], "bound": 2, "fill": fill, "interpolation": "bilinear"}
+    case = Case((batch, 2, 13, 16), options=options)
+    with running_on(back_end) as device:
+        images, *parameters = case.inputs(device=device)
+        indices = case.fused(images.fill_(29999.7), *parameters).indices
+    assert indices.flatten(0, 1).unique(dim=0).tolist() == [[0, 2, 2]]

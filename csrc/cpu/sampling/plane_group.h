@@ -75,6 +75,14 @@ class PlaneGroup {
     });
   }
 
+  // Asks for a part of a row. The hardware's prefetchers do not follow a walk from tile to tile.
+  ROTSYM_INLINE void prefetch(ptrdiff_t y, Span cols) const {
+    constexpr int kLine = 64 / sizeof(T);
+    for (int i = 0; i < used_; ++i)
+      for (int x = cols.begin; x < cols.end + kLine - 1; x += kLine)
+        __builtin_prefetch(planes_[i] + y * pitch_ + std::min(x, cols.end - 1), 0, 2);
+  }
+
  private:
   typedef T Run __attribute__((vector_size(kSize * sizeof(T)), aligned(sizeof(T))));  // kSize pixels of one plane
 
@@ -95,8 +103,8 @@ class PlaneGroup {
   }
 
   T* planes_[kSize];
-  const int used_;
-  const ptrdiff_t pitch_;
+  int used_;
+  ptrdiff_t pitch_;
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

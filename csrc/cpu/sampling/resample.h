@@ -50,7 +50,9 @@ class Window {
   }
 
   Window(const Resampling& job, Scratch& scratch)
-      : job_(job), pixels_(scratch.take<Pixel>(1 + (holds_whole(job) ? job.canvas.plane() : kSide * kSide)) + 1) {}
+      : job_(job),
+        ahead_planes_(job.sources, 0, 0),
+        pixels_(scratch.take<Pixel>(1 + (holds_whole(job) ? job.canvas.plane() : kSide * kSide)) + 1) {}
 
   // Packs what a tile of the view reads, and returns its taps.
   TapRow load(int64_t group, int view, const Box& tile) {
@@ -61,6 +63,16 @@ class Window {
       pixels_[-1][i] = static_cast<Real>(canvas.fill_of((group * kGroupSize<Pixel> + i) % canvas.channels));
     if (fresh || !whole) PlaneGroup<Pixel>(job_.sources, group, job_.source_of(view)).pack(box, pixels_);
     return TapRow(canvas, job_.views[view], job_.frame, box);
+  }
+
+  // Names the tile that comes next. Calling read_ahead() for each row of the present one prefetches its window.
+  void expect(int64_t group, int view, const Box& tile) {
+    ahead_ = tile.area() ? job_.canvas.reads(job_.views[view], tile) : Box{};
+    ahead_planes_ = PlaneGroup<Pixel>(job_.sources, group, job_.source_of(view));
+    ahead_per_row_ = ceil_div(ahead_.rows.size(), kTileSide<Pixel>);
+  }
+  void read_ahead() {
+    for (int i = 0; i < ahead_per_row_ && ahead_.area(); ++i) ahead_planes_.prefetch(ahead_.rows.begin++, ahead_.cols);
   }
 
   Pixel fill() const { return pixels_[-1]; }
@@ -77,6 +89,9 @@ class Window {
   static constexpr int kSide = kTileSide<Pixel> * 3 / 2 + 2;  // past a tile's diagonal and the taps at its ends
 
   const Resampling& job_;
+  PlaneGroup<Pixel> ahead_planes_;
+  Box ahead_;  // what read_ahead() has yet to ask for
+  int ahead_per_row_ = 0;
   Pixel* const pixels_;  // pixel -1 is the fill
   int64_t group_ = -1;
 };
@@ -104,8 +119,12 @@ void resample(const Resampling& job, const Threads& threads) {
         covered[y - rows.begin] = canvas.constant_fill() ? canvas.covered(job.views[view], y) : Span{0, canvas.cols};
       for (int left = 0; left < canvas.cols; left += tile_cols) {
         const Span cols{left, std::min(left + tile_cols, canvas.cols)};
+        const Span next = cols.shifted(tile_cols).clipped({0, canvas.cols});
         TapRow taps = window.load(group, view, {rows, cols});
+        window.expect(group, view, {rows, next});
         for (int y = rows.begin; y < rows.end; ++y) {
+          window.read_ahead();
+          if (!next.empty()) targets.prefetch(y, next);
           const Span read = covered[y - rows.begin].clipped(cols);
           if (read.size() < cols.size()) std::fill_n(row, cols.size(), window.fill());
           taps.for_each_run(y, read, [&](Span run) {

@@ -46,41 +46,49 @@ class TilePool {
  private:
   static constexpr int kArea = kSide * kSide, kMostSplits = 3;
 
-  // Calls visit(offset in the tile, value) where a view of the chunk has a say.
+  // Calls visit(offset in the tile, value) where a view of the chunk has a say. The view `next` is prefetched, or if it
+  // is not in the chunk, the first of the tile to the right.
   template <class Visit>
-  void for_each_sample(int view, Visit visit) {
+  void for_each_sample(int view, int next, Visit visit) {
     const int own = view - job_.chunk.begin;
     const Box tile = tile_;
     TapRow taps = window_.load(group_, own, tile);
-    for (int y = tile.rows.begin; y < tile.rows.end; ++y)
+    if (job_.chunk.contains(next))
+      window_.expect(group_, next - job_.chunk.begin, tile);
+    else
+      window_.expect(group_, 0, Box{tile.rows, tile.cols.shifted(kSide)}.clipped(views_.targets.size));
+    for (int y = tile.rows.begin; y < tile.rows.end; ++y) {
+      window_.read_ahead();
       coverage_.for_each_counted(own, y, tile.cols, [&](Span cols) ROTSYM_INLINED {
         const ptrdiff_t first = (y - tile.rows.begin) * tile.cols.size() + cols.begin - tile.cols.begin;
         taps.list(y, cols);
         window_.read(taps, {0, cols.size()}, [=](ptrdiff_t x, Pixel value) ROTSYM_INLINED { visit(first + x, value); });
       });
+    }
     interrupt_.after(kArea * kGroupSize<Pixel>);
   }
 
   // Sums the views in pairs that a turn or a mirror of the input only swaps, so it turns the mean bit for bit. It uses
-  // the buffers from `sums` on, and returns false if none of the views is in the chunk.
-  bool sum_views(int split, int first, Pixel* sums) {
+  // the buffers from `sums` on, and returns false if none of the views is in the chunk. The view `next` follows them.
+  bool sum_views(int split, int first, int next, Pixel* sums) {
     const int area = tile_.area();
     if (split == split_count_) {
       const Span run = Span{first, first + job_.angles / std::gcd(job_.angles, 4)}.clipped(job_.chunk);
       if (!run.empty()) std::fill_n(sums, area, Pixel{});
       for (int view = run.begin; view < run.end; ++view)
-        for_each_sample(view, [=](ptrdiff_t i, Pixel value) { sums[i] += value; });
+        for_each_sample(view, view + 1 < run.end ? view + 1 : next,
+                        [=](ptrdiff_t i, Pixel value) { sums[i] += value; });
       return !run.empty();
     }
     const int second = first + splits_[split];
-    if (!sum_views(split + 1, first, sums)) return sum_views(split + 1, second, sums);
-    if (sum_views(split + 1, second, sums + kArea))
+    if (!sum_views(split + 1, first, second, sums)) return sum_views(split + 1, second, next, sums);
+    if (sum_views(split + 1, second, next, sums + kArea))
       for (int i = 0; i < area; ++i) sums[i] += sums[kArea + i];
     return true;
   }
 
   void mean() {
-    sum_views(0, 0, buffers_);
+    sum_views(0, 0, -1, buffers_);
     Pixel* sum = buffers_;
     for (int y = tile_.rows.begin; y < tile_.rows.end; ++y)
       for (int x = tile_.cols.begin; x < tile_.cols.end; ++x) *sum++ /= coverage_.count(y, x);
@@ -91,7 +99,7 @@ class TilePool {
     std::fill_n(best, tile_.area(), -kInfinity - Pixel{});
     std::fill_n(winners, tile_.area(), -1 - Pixel{});
     for (int view = job_.chunk.begin; view < job_.chunk.end; ++view)
-      for_each_sample(view, [=, number = static_cast<Real>(view) - Pixel{}](ptrdiff_t i, Pixel value) {
+      for_each_sample(view, view + 1, [=, number = static_cast<Real>(view) - Pixel{}](ptrdiff_t i, Pixel value) {
         const auto wins = (~(value <= best[i]) & (best[i] == best[i])) | (winners[i] < 0);  // the first NaN stays
         best[i] = wins ? value : best[i];
         winners[i] = wins ? number : winners[i];

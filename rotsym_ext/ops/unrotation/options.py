@@ -46,11 +46,11 @@ def _check_reduce(reduce: object) -> None:
 
 
 def parse_size(size: Any) -> tuple[int, int]:
-    """Symbolic sides, and the tensors that a trace makes of them, pass as they are."""
+    """Sides may be symbolic, or the tensors that a trace makes of them, so `unrotated_shape` checks their range."""
     if not isinstance(size, Sequence) or isinstance(size, str) or len(size) != 2:
         raise ValueError(f"size must be the images' (height, width), such as images.shape[-2:], got {size!r}")
     height, width = [
-        side if isinstance(side, (torch.SymInt, Tensor)) else whole_number("a side of size", side, 1) for side in size
+        side if type(side) in (int, torch.SymInt, Tensor) else whole_number("a side of size", side, 1) for side in size
     ]
     return height, width  # type: ignore[return-value]
 
@@ -86,6 +86,8 @@ def unrotated_shape(shape: Sequence[int], height: int, width: int, options: Unro
     batch, count, channels, rows, cols = shape
     if channels == 0:
         raise ValueError(f"maps must have at least one channel, got shape {tuple(shape)}")
+    if height < 1 or width < 1:
+        raise ValueError(f"each side of size must be at least 1, got ({height}, {width})")
     check_images((batch, channels, height, width), views)
     check_whole_canvas(height, width, views)
     canvas = canvas_size(height, width, views)
