@@ -136,6 +136,10 @@ _OTHER_FORMATS = re.compile(
 def check_model_path(path: StrPath) -> None:
     """Refuse a name or a place at which a model cannot be saved."""
     check_output(path, MODEL)
+    check_model_name(path)
+
+
+def check_model_name(path: StrPath) -> None:
     if _OTHER_FORMATS.fullmatch(suffix := Path(path).suffix.lower()):
         raise ValueError(f"{path}: a model is saved in the safetensors format, not as {suffix}; name it *.safetensors")
 

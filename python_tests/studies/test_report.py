@@ -175,6 +175,12 @@ def test_a_file_name_that_is_not_unicode_keeps_its_bytes_in_the_table():
     assert "caf\\udce9.png" in Page("a/b/report.html").text
 
 
+@pytest.mark.usefixtures("place")
+def test_the_model_may_go_into_the_reports_new_folder():
+    assert rotsym(*TRAIN, "-o", "new/model", "--report", "new") == 0
+    assert {"model", "report.html"} <= set(os.listdir("new"))
+
+
 def test_the_page_stays_small_with_many_images_and_classes_which_sort_as_numbers(tmp_path):
     rng = np.random.default_rng(0)
     labels = [f"c{index % 100}" for index in range(10_000)]

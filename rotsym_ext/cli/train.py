@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..outputs import check_model_path, check_report_folder
+from ..outputs import check_model_name, check_model_path, check_report_folder
 from .parameters import Device
 from .printing import print_evaluation
 
@@ -107,6 +107,7 @@ def train(
     training = train_and_evaluate(
         classifier, data, holdout=holdout, folds=folds, test=tests, seed=seed, sources=sources, progress=_announce
     )
+    output.parent.mkdir(parents=True, exist_ok=True)  # it may lie in a report's folder that is not made yet
     save_model(training.model, output)
     _print_results(training)
     typer.echo(f"Saved {typer.format_filename(output)}, trained on all {count:,} images")
@@ -145,11 +146,13 @@ def _frame_limits(size: int | None, crop: float | None) -> dict[str, int]:
 
 
 def _check_outputs(output: Path, report: Path | None) -> None:
-    check_model_path(output)
-    if report is not None:
-        check_report_folder(report)
-        if report.resolve().is_relative_to(output.resolve()):
-            raise ValueError(f"{output}: cannot be both the model's file and the report's folder")
+    if report is None:
+        return check_model_path(output)
+    check_report_folder(report)
+    if report.resolve().is_relative_to(output.resolve()):
+        raise ValueError(f"{output}: cannot be both the model's file and the report's folder")
+    to_be_made = not output.parent.exists() and report.resolve().is_relative_to(output.parent.resolve())
+    return check_model_name(output) if to_be_made else check_model_path(output)
 
 
 def _announce(number: int, fits: int) -> None:

@@ -66,7 +66,7 @@ class FittedClassifier:
     def transform(self, X: ArrayLike) -> np.ndarray:
         """Embeddings, float32 (n, features), which have the invariance of the probabilities."""
         inputs = self._on_scale(*self._fitted_images(X))
-        score = self._scorer()
+        score = self._feature_scorer()
         return np.concatenate([score(images).features.float().numpy() for images, _ in inputs])
 
     def save(self, path: StrPath) -> None:
@@ -124,6 +124,10 @@ class FittedClassifier:
 
     def _scorer(self) -> Callable[[np.ndarray], Scores]:
         raise NotImplementedError
+
+    def _feature_scorer(self) -> Callable[[np.ndarray], Scores]:
+        """`_scorer`, of which only the features are used."""
+        return self._scorer()
 
     def _on_scale(
         self, images: np.ndarray, encoding: Encoding, refuse: bool = True

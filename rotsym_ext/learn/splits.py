@@ -81,10 +81,9 @@ class Splitter:
     def fit(self, classifier: Any, rows: slice | np.ndarray = slice(None)) -> Any:
         """A fitted copy of `classifier`."""
         extra: dict[str, np.ndarray] = {}
-        if isinstance(classifier, FittedClassifier):
-            extra["groups"] = self.sets[rows].view(Sets)
-        elif self.data.groups is not None and has_fit_parameter(classifier, "groups"):
-            extra["groups"] = self.data.groups[rows]
+        if has_fit_parameter(classifier, "groups"):
+            groups = self.sets.view(Sets) if isinstance(classifier, FittedClassifier) else self.data.groups
+            extra = {} if groups is None else {"groups": groups[rows]}
         return clone(classifier).fit(self.data.images[rows], self.data.labels[rows], **extra)
 
     def evaluate(self, classifier: Any, split: Split, before_fit: Callable[[], None] = lambda: None) -> Evaluation:

@@ -22,7 +22,6 @@ _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "rotsym", "text.parse_math": F
 _MAX_COUNTED_CLASSES = 20  # up to which each cell is a vector square with its count
 _MAX_NAMED_CLASSES = 120
 _NAME_LENGTH = 28
-_LETTER = 0.6  # the mean width of one, as a share of the font's size
 _BINS = 10
 
 Parameters = ParamSpec("Parameters")
@@ -44,7 +43,7 @@ def confusion_svg(confusion: np.ndarray, classes: Sequence[str]) -> Figure:
     names = [printable(name, _NAME_LENGTH) for name in classes] if count <= _MAX_NAMED_CLASSES else []
     points = 9 if counted else 6
     side = max(count * (0.4 if counted else 0.105), 2) if names else 7  # inches, as are the margins
-    margin = 0.6 + max(map(len, names), default=4) * _LETTER * points / 72
+    margin = 0.6 + max(map(_width, names), default=3) * points / 72
     width, height = margin + side + 1, margin + side + 0.15
     figure = Figure(figsize=(width, height))  # a layout engine would take seconds over 200 labels
     axes = figure.add_axes((margin / width, margin / height, side / width, side / height))
@@ -64,6 +63,8 @@ def confusion_svg(confusion: np.ndarray, classes: Sequence[str]) -> Figure:
         axes.set_xticks(edges[:-1] + 0.5, names, rotation=90, fontsize=points)
         axes.set_yticks(edges[:-1] + 0.5, names, fontsize=points)
         axes.tick_params(length=0)
+    else:
+        axes.set(ylabel="label, by its row in the table of classes")
     bar = figure.add_axes(((margin + side + 0.12) / width, margin / height, 0.12 / width, side / height))
     figure.colorbar(shading, bar, ticks=[0, 0.05, 0.25, 0.5, 1], format=PercentFormatter(1), label="share of the row")
     return figure
@@ -101,3 +102,8 @@ def stability_svg(turning: Turning) -> Figure:
     axes.grid(alpha=0.3)
     figure.legend(loc="outside upper center", ncols=3, fontsize="small", frameon=False)
     return figure
+
+
+def _width(name: str) -> float:
+    """In units of the font's size, and generous, as the reader's own fonts will draw it."""
+    return sum(0.64 if letter.isascii() and not letter.isupper() else 1.0 for letter in name)

@@ -11,7 +11,7 @@ from ..movement import Movement, turned
 
 _ANGLES = (0, 15, 30, 45, 60, 75, 90)  # both models repeat themselves after a quarter turn
 _MAX_IMAGES = 64
-_SECONDS = 4.0  # a slow model is measured on fewer images
+_SECONDS = 6.0  # a slow model is measured on fewer images
 
 
 class Turning(NamedTuple):
