@@ -73,7 +73,7 @@ class ArgmaxGradient {
     patch_grads_ = RowBuffer(scratch, patches_.rows, {0, batch * area_ * layer_.kernel}, layer_.inputs);
     map_ = RowBuffer(scratch, {0, 1}, {0, kept * area_}, layer_.outputs);
     grad_ = RowBuffer(scratch, {0, 1}, {0, kept * area_}, layer_.outputs);
-    if (layer_.pools()) pooled_ = RowBuffer(scratch, {0, 2}, {0, 1}, layer_.outputs);
+    if (layer_.pools()) pooled_ = RowBuffer(scratch, {0, 3}, {0, 1}, layer_.outputs);
     epilogue_ = EpilogueBackward(scratch, layer_);
   }
 
@@ -172,12 +172,12 @@ class ArgmaxGradient {
   void read_out_slot(int x) {
     const LaneWinner *const first = in_slot_.data(), *const end = first + in_slot_.size();
     if (!layer_.pools()) return readout_.run(first, end, map_.at(0, x), grad_.at(0, x));
-    const Windows window{map_.at(0, x), map_.at(0, x + 2)};
-    Vec *const value = pooled_.at(0, 0), *const grad = pooled_.at(1, 0);
-    pool_row(layer_, window, 1, value);
+    const auto window = [=](const RowBuffer& row) { return Windows{row.at(0, x), row.at(0, x + 2), row.channels}; };
+    Vec *const value = pooled_.at(0, 0), *const grad = pooled_.at(1, 0), *const corners = pooled_.at(2, 0);
+    pool_row(layer_.pool, window(map_), 1, value, corners);
     pooled_.zero(1, {0, 1});
     readout_.run(first, end, value, grad);
-    pool_row_backward(layer_, window, 1, grad, {grad_.at(0, x), grad_.at(0, x + 2)});
+    pool_row_backward(layer_.pool, grad, corners, 1, window(grad_));
   }
 
   // Calls visit(value in `map`, value in its slot of `patches`) for each value of the batch's patches. They
@@ -223,7 +223,7 @@ class ArgmaxGradient {
   int band_ = 1;  // the most rows of the last map in a batch
   int used_ = 0;  // the slots that wait for wgrad
   RowBuffer patches_, patch_grads_, map_, grad_;
-  RowBuffer pooled_;  // one slot's pooled pixel, and below it its gradient
+  RowBuffer pooled_;  // a row each for one slot's pooled pixel, its gradient and its corners
   EpilogueBackward epilogue_;
   std::vector<LaneWinner> in_slot_;
 };

@@ -89,7 +89,8 @@ class Backprop {
       const int rows = unpooled(l).rows.size(), cols = unpooled(l).cols.size();
       if (l && network_.layers[l - 1].winograd_backward) state.producer = &*network_.layers[l - 1].winograd_backward;
       if (state.producer) state.tiles = ceil_div(cols, state.producer->shape.tile);
-      state.band = ceil_div(rows, ceil_div(rows, panel_rows(state.producer ? state.tiles : cols)));
+      state.band =
+          ceil_div(rows, ceil_div(rows, state.producer ? state.producer->band_rows(state.tiles) : panel_rows(cols)));
       state.next_row = valid(l).rows.begin;
       state.next_summed = unpooled(l).rows.begin;
     }
@@ -175,7 +176,7 @@ class Backprop {
       bundle_.tiles[l].zero_padding(y, cols, grad.at(y, cols.begin));
     if (layer.pool == Pool::kMax) state.epilogue.row(pipeline_.pixels(l), grad, y, cols);
     if (layer.pools())
-      pool_row_backward(layer, Windows::of(pipeline_.unpooled(l), y, cols.begin), cols.size(), grad.at(y, cols.begin),
+      pool_row_backward(layer.pool, grad.at(y, cols.begin), pipeline_.corners(l, y, cols.begin), cols.size(),
                         Windows::of(state.unpooled, y, cols.begin));
     const Span rows = layer.unpooled(Span{y, y + 1});
     for (int row = rows.begin; row < rows.end; ++row) finish_unpooled(l, row);

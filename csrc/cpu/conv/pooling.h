@@ -6,69 +6,61 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// The first pixel of a row of windows, and the one below it.
+// A row of windows. Their corners are numbered in reading order.
 struct Windows {
   Vec *top, *bottom;
+  ptrdiff_t channels;
 
   // The windows of a layer's outputs from (y, x) on.
   static Windows of(const RowBuffer& unpooled, int y, int x) {
-    return {unpooled.at(2 * y, 2 * x), unpooled.at(2 * y + 1, 2 * x)};
+    return {unpooled.at(2 * y, 2 * x), unpooled.at(2 * y + 1, 2 * x), unpooled.channels};
   }
 
-  // Calls body(the window's four addresses in reading order, the output's offset, store) for each register of outputs.
-  // The addresses are a function of the Windows, so that values and their gradients can share a loop.
+  // Calls body(corner, the output's offset, store) for each register of `count` outputs. corner(i) is an address.
   template <class Body>
-  static ROTSYM_INLINE void for_each(ptrdiff_t count, ptrdiff_t channels, Body body) {
-    for_each_register(count, channels, [=](ptrdiff_t x, ptrdiff_t c, auto store) ROTSYM_INLINED {
-      const auto corner = [=](Windows windows, int i) ROTSYM_INLINED {
-        return (i < 2 ? windows.top : windows.bottom) + (2 * x + i % 2) * channels + c;
-      };
+  ROTSYM_INLINE void for_each(ptrdiff_t count, Body body) const {
+    for_each_register(count, channels, [=, *this](ptrdiff_t x, ptrdiff_t c, auto store) ROTSYM_INLINED {
+      const auto corner = [=](int i) ROTSYM_INLINED { return (i < 2 ? top : bottom) + (2 * x + i % 2) * channels + c; };
       body(corner, x * channels + c, store);
     });
   }
 };
 
-// A NaN gives a NaN.
-inline void pool_row(const Layer& layer, Windows in, int count, Vec* out) {
-  if (layer.pool == Pool::kMax) {
-    Windows::for_each(count, layer.outputs, [=](auto corner, ptrdiff_t at, auto store) ROTSYM_INLINED {
-      const auto higher = [](Register a, Register b) ROTSYM_INLINED { return a != a ? a : larger(a, b); };
-      const Register top = higher(load(corner(in, 0)), load(corner(in, 1)));
-      store(out + at, higher(top, higher(load(corner(in, 2)), load(corner(in, 3)))));
+// A NaN gives a NaN. Max-pooling also writes the corner that each output came from to `corners`, unless that is null.
+// As in torch, it is the first of equal values, or the last NaN.
+__attribute__((noinline)) inline void pool_row(Pool pool, Windows in, int count, Vec* out, Vec* corners) {
+  if (pool == Pool::kAverage) {
+    in.for_each(count, [=](auto corner, ptrdiff_t at, auto store) ROTSYM_INLINED {
+      store(out + at, Real{0.25} * (load(corner(0)) + load(corner(1)) + load(corner(2)) + load(corner(3))));
     });
-  } else {
-    Windows::for_each(count, layer.outputs, [=](auto corner, ptrdiff_t at, auto store) ROTSYM_INLINED {
-      Register total = load(corner(in, 0));
-      ROTSYM_UNROLL for (int i = 1; i < 4; ++i) total += load(corner(in, i));
-      store(out + at, Real{0.25} * total);
-    });
+    return;
   }
+  in.for_each(count, [=](auto corner, ptrdiff_t at, auto store) ROTSYM_INLINED {
+    Register best = load(corner(0)), from{};
+    ROTSYM_UNROLL for (int i = 1; i < 4; ++i) {
+      const Register value = load(corner(i));
+      const RegisterInts leads = (value > best) | (value != value);
+      best = leads ? value : best;
+      from = leads ? Register{} + static_cast<Real>(i) : from;
+    }
+    store(out + at, best);
+    if (corners) store(corners + at, from);
+  });
 }
 
-// Writes the gradient of the windows `in` to `in_grad`. As in torch, a maximum's gradient goes to the first of equal
-// values, or to the last NaN.
-inline void pool_row_backward(const Layer& layer, Windows in, int count, const Vec* out_grad, Windows in_grad) {
-  if (layer.pool == Pool::kMax) {
-    Windows::for_each(count, layer.outputs, [=](auto corner, ptrdiff_t at, auto store) ROTSYM_INLINED {
-      Register best = load(corner(in, 0)), grad = load(out_grad + at);
-      RegisterInts leads[4];
-      ROTSYM_UNROLL for (int i = 1; i < 4; ++i) {
-        const Register value = load(corner(in, i));
-        leads[i] = (value > best) | (value != value);
-        best = leads[i] ? value : best;
-      }
-      ROTSYM_UNROLL for (int i = 3; i > 0; --i) {
-        store(corner(in_grad, i), leads[i] ? grad : Register{});
-        grad = leads[i] ? Register{} : grad;
-      }
-      store(corner(in_grad, 0), grad);
-    });
-  } else {
-    Windows::for_each(count, layer.outputs, [=](auto corner, ptrdiff_t at, auto store) ROTSYM_INLINED {
+// Writes the gradient of the windows. `corners` are pool_row's, for max-pooling.
+inline void pool_row_backward(Pool pool, const Vec* out_grad, const Vec* corners, int count, Windows in_grad) {
+  if (pool == Pool::kAverage) {
+    in_grad.for_each(count, [=](auto corner, ptrdiff_t at, auto store) ROTSYM_INLINED {
       const Register share = Real{0.25} * load(out_grad + at);
-      ROTSYM_UNROLL for (int i = 0; i < 4; ++i) store(corner(in_grad, i), share);
+      ROTSYM_UNROLL for (int i = 0; i < 4; ++i) store(corner(i), share);
     });
+    return;
   }
+  in_grad.for_each(count, [=](auto corner, ptrdiff_t at, auto store) ROTSYM_INLINED {
+    const Register grad = load(out_grad + at), from = load(corners + at);
+    ROTSYM_UNROLL for (int i = 0; i < 4; ++i) store(corner(i), from == static_cast<Real>(i) ? grad : Register{});
+  });
 }
 
 }  // namespace rotsym::ROTSYM_TARGET

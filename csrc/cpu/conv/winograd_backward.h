@@ -27,6 +27,14 @@ class WinogradBackward {
     shape.with_tile([&](auto tile) { transform_gradient<tile>(pixels, tiles, grad, y); });
   }
 
+  // The most rows for one call of wgrad(). They wait transformed, and where a full panel of them would crowd L2, the
+  // lanes make K long enough with fewer.
+  int band_rows(int tiles) const {
+    constexpr int kCrowdingBytes = 256 << 10, kFewerTiles = 24;
+    const bool crowds = kLanes > 1 && int64_t{kPanelPixels} * kPoints * kBytes * layer_.outputs > kCrowdingBytes;
+    return crowds ? std::max(1, kFewerTiles / tiles) : panel_rows(tiles);
+  }
+
   void wgrad(const RowBuffer& grad, Span rows, int tiles, const RowBuffer& transformed, Real* out) const {
     for (int point = 0; point < shape.points; ++point)
       ROTSYM_TARGET::wgrad(layer_, shape.depth(), grad, rows, columns(point, tiles, grad), transformed,

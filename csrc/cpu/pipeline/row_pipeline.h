@@ -27,7 +27,7 @@ struct PipelineLayers {
 // How many of a map's newest rows to keep, as pixels and transformed, if more than the next kernel spans.
 struct RowsKept {
   int pixels, transformed;
-  int windows = 0;  // the rows of the map whose unpooled values are kept too
+  int windows = 0;  // the rows whose pooling is to be differentiated
 };
 
 class RowPipeline {
@@ -77,10 +77,12 @@ class RowPipeline {
   // Map l, with layer l's zero padding at the sides; and its input transform, if layer l uses Winograd's method.
   const RowBuffer& pixels(int l) const { return maps_[l].pixels; }
   const RowBuffer& transformed(int l) const { return maps_[l].transformed; }
-  // What map l was pooled from, or the map itself if its layer does not pool.
-  const RowBuffer& unpooled(int l) const { return maps_[l].unpooled; }
   // The `peaks` of that input transform so far, or null.
   const Vec* peaks(int l) const { return maps_[l].peaks; }
+  // What map l was pooled from, or the map itself if its layer does not pool. Max-pooling keeps only the newest row of
+  // windows, and for its gradient the `corners` from pixel (y, x) on, which are null otherwise.
+  const RowBuffer& unpooled(int l) const { return maps_[l].unpooled; }
+  Vec* corners(int l, int y, int x) const { return maps_[l].corners.data ? maps_[l].corners.at(y, x) : nullptr; }
 
   int next_row(int l) const { return maps_[l].row_of(maps_[l].next_step); }
 
@@ -95,10 +97,11 @@ class RowPipeline {
   // The state of one map, and of the layer that reads it.
   struct MapState {
     Layer reader;
+    int origin;                           // its first unpooled column, at which its Winograd tiles start
     const WinogradConvolution* winograd;  // null if the reader needs no input transform
     bool convolves_directly;              // the reader does, whether or not it has `winograd`
     bool pooled, negative;                // whether this map is pooled, and whether it can hold negative values
-    RowBuffer pixels, unpooled, transformed;
+    RowBuffer pixels, unpooled, corners, transformed;
     Vec* peaks;
 
     RowPlan all_columns, *rows;  // the plan of every row; with `skip_`, one for each valid row instead
@@ -109,12 +112,9 @@ class RowPipeline {
     RowPlan& operator[](int y) const { return rows[y - pixels.rows.begin]; }
   };
 
-  // The unpooled column at which layer l's Winograd tiles start.
-  int origin(int l) const { return bundle_.tiles[l + 1].valid.cols.begin * maps_[l].reader.window(); }
-
   // Layer l's Winograd tiles for the columns `cols` of its output.
   Span tiles_of(int l, Span cols) const {
-    return maps_[l].winograd->shape.tiles_of(maps_[l].reader.unpooled(cols), origin(l));
+    return maps_[l].winograd->shape.tiles_of(maps_[l].reader.unpooled(cols), maps_[l].origin);
   }
 
   // The unpooled columns behind `cols` of map l, rounded to full Winograd tiles.
@@ -122,7 +122,7 @@ class RowPipeline {
     if (l == 0) return cols;
     const MapState& below = maps_[l - 1];
     if (!below.winograd) return below.reader.unpooled(cols);
-    return below.winograd->shape.outputs_of(tiles_of(l - 1, cols), origin(l - 1));
+    return below.winograd->shape.outputs_of(tiles_of(l - 1, cols), below.origin);
   }
 
   // The columns of map l that are read when `cols` of the next map are computed.
@@ -143,6 +143,7 @@ class RowPipeline {
     state.negative = l == 0 || !Epilogue(maps_[l - 1].reader).is_relu();
     state.next_step = state.steps(valid.rows.begin);
     state.all_columns = {valid.cols, bundle_.tiles[std::min(l + 1, last_)].valid.cols};
+    state.origin = state.reader.unpooled(state.all_columns.wanted).begin;
     if (skip_) state.rows = scratch.take<RowPlan>(valid.rows.size());
 
     const RowsKept kept = kept_ ? kept_[l] : RowsKept{};
@@ -150,9 +151,13 @@ class RowPipeline {
     const Span cols = read(l, state.all_columns.wanted).joined(state.pooled ? valid.cols : written(l, valid.cols));
     state.unpooled = state.pixels = RowBuffer(
         scratch, valid.rows, cols, channels, std::max(kept.pixels, state.convolves_directly ? state.reader.kernel : 1));
-    if (state.pooled)
-      state.unpooled = RowBuffer(scratch, maps_[l - 1].reader.unpooled(valid.rows), written(l, valid.cols), channels,
-                                 2 * std::max(kept.windows, 1));
+    if (state.pooled) {
+      const Layer& layer = maps_[l - 1].reader;
+      const int windows = layer.pool == Pool::kMax ? 1 : std::max(kept.windows, 1);
+      state.unpooled = RowBuffer(scratch, layer.unpooled(valid.rows), written(l, valid.cols), channels, 2 * windows);
+      if (layer.pool == Pool::kMax && kept.windows)
+        state.corners = RowBuffer(scratch, valid.rows, valid.cols, channels, kept.windows);
+    }
     for (int y = valid.rows.begin; y < valid.rows.begin + state.pixels.kept; ++y) {
       state.pixels.zero(y, {cols.begin, valid.cols.begin});
       state.pixels.zero(y, {valid.cols.end, cols.end});
@@ -216,6 +221,7 @@ class RowPipeline {
     const RowPlan row = row_plan(l, y);
     if (row.wanted.empty()) return;
     interrupt_.after(row.wanted.size() * state.reader.weights());
+    if (state.pooled && !convolve_and_pool(l, step, row.computed)) return;
     const Span valid = tile.valid.cols;
     Vec* const first = state.pixels.at(y, valid.begin);
     const auto at = [&](int x) { return first + static_cast<ptrdiff_t>(x - valid.begin) * tile.channels; };
@@ -223,17 +229,10 @@ class RowPipeline {
     Span done{valid.end, valid.end};
     if (!row.computed.empty()) {
       done = row.computed;
-      if (l > 0) {
-        const Span convolved = convolve(l, step, done);
-        if (!state.pooled) done = convolved;
-      } else {
-        gather_.row(bundle_, y, done, at(done.begin));
-      }
-    }
-    if (state.row_of(step + 1) == y) return;  // half a row of windows
-    if (!row.computed.empty()) {
-      if (state.pooled)
-        pool_row(maps_[l - 1].reader, Windows::of(state.unpooled, y, done.begin), done.size(), at(done.begin));
+      if (l == 0)
+        sample_row(y, done, at(done.begin));
+      else if (!state.pooled)
+        done = convolve(l, y, done, first);
       if (!bundle_.aligned) tile.zero_padding(y, valid, first);
       if (done.end > valid.end) std::fill(at(valid.end), at(done.end), Vec{});
     }
@@ -250,21 +249,41 @@ class RowPipeline {
       state.winograd->input_transform<false>(at(needed.begin), tiles, state.transformed, y, state.peaks);
   }
 
-  // Computes unpooled row y for the columns `wanted` of map l. Returns the unpooled columns that it wrote.
-  ROTSYM_INLINE Span convolve(int l, int y, Span wanted) {
+  // Inside advance(), the compiler runs out of its inlining budget, and calls the sampler for each pixel.
+  __attribute__((noinline, flatten)) void sample_row(int y, Span cols, Vec* out) const {
+    gather_.row(bundle_, y, cols, out);
+  }
+
+  // One step of the columns `cols` of a pooled map. Returns whether that completes a row.
+  __attribute__((noinline)) bool convolve_and_pool(int l, int step, Span cols) {
+    const MapState& state = maps_[l];
+    const Layer& layer = maps_[l - 1].reader;
+    const int y = state.row_of(step);
+    const bool completes = step > state.steps(y);
+    if (cols.empty()) return completes;
+    convolve(l, step, layer.unpooled(cols), state.unpooled.at(step, maps_[l - 1].origin));
+    if (completes)
+      pool_row(layer.pool, Windows::of(state.unpooled, y, cols.begin), cols.size(), state.pixels.at(y, cols.begin),
+               corners(l, y, cols.begin));
+    return completes;
+  }
+
+  // Computes the columns `cols` of unpooled row y of map l, whose first valid pixel is `first`. Returns those that it
+  // wrote.
+  ROTSYM_INLINE Span convolve(int l, int y, Span cols, Vec* first) {
     const MapState& below = maps_[l - 1];
+    const auto at = [&](int x) { return first + static_cast<ptrdiff_t>(x - below.origin) * below.reader.outputs; };
     const Span rows = below.reader.reads({y, y + 1}).clipped(below.pixels.rows);
     const int64_t runs = int64_t{rows.size()} * below.reader.outputs;
     if (below.convolves_directly) {
-      const Span cols = below.reader.unpooled(wanted);
-      network_.layers[l - 1].direct->row(below.pixels, y, ConvColumns::of(below.reader, cols),
-                                         maps_[l].unpooled.at(y, cols.begin));
+      network_.layers[l - 1].direct->row(below.pixels, y, ConvColumns::of(below.reader, cols), at(cols.begin));
       multiplications_ += runs * cols.size() * below.reader.kernel * below.reader.inputs;
       return cols;
     }
     const WinogradShape& shape = below.winograd->shape;
-    const Span tiles = tiles_of(l - 1, wanted), cols = shape.outputs_of(tiles, origin(l - 1));
-    below.winograd->row(below.transformed, y, tiles, products_, maps_[l].unpooled.at(y, cols.begin));
+    const Span tiles = shape.tiles_of(cols, below.origin);
+    cols = shape.outputs_of(tiles, below.origin);
+    below.winograd->row(below.transformed, y, tiles, products_, at(cols.begin));
     if (network_.range) network_.range->add_output(l - 1, y, cols);
     multiplications_ += runs * tiles.size() * shape.points * shape.depth();
     return cols;
