@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/plan.h"
+#include "core/unrotation.h"
 #include "cpu/planner/coefficients.h"
 #include "cpu/runtime/threads.h"
 
@@ -16,20 +17,6 @@ struct Rotation {
   int64_t batch;
   void* images;   // (batch, channels, image_rows, image_cols), or their gradient
   void* rotated;  // (batch, views, channels, rows, cols), or their gradient
-};
-
-enum class Reduce { kNone, kMean, kMax };
-
-struct Unrotation {
-  Canvas canvas;            // from the maps to the results
-  std::vector<View> views;  // all of them: `angles`, and as many again if mirrored
-  int angles;
-  Span chunk;  // the views that `maps` holds
-  Reduce reduce;
-  int64_t batch;
-  void* maps;        // (batch, chunk, channels, image_rows, image_cols), or their gradient
-  void* results;     // (batch, channels, rows, cols), with the chunk's views second for kNone; or their gradient
-  int32_t* winners;  // like `results`, for kMax: written forward, read backward
 };
 
 struct ForwardReport {

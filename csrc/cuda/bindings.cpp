@@ -5,6 +5,7 @@
 #include <array>
 #include <cstring>
 #include <functional>
+#include <tuple>
 
 #include "cuda/kernels.h"
 #include "cuda/planner/cost.h"
@@ -18,7 +19,8 @@ using namespace cuda;
 using Addresses = std::vector<uintptr_t>;
 using Pair = std::pair<int, int>;
 using DeviceAndStream = std::pair<int, uintptr_t>;
-using Padding = std::array<int, 4>;  // left, right, top, bottom
+using GradAddresses = std::tuple<uintptr_t, uintptr_t, int>;  // the fields of a SourceGrad
+using Padding = std::array<int, 4>;                           // left, right, top, bottom
 
 template <class T = void>
 T* pointer(uintptr_t address) {
@@ -26,6 +28,9 @@ T* pointer(uintptr_t address) {
 }
 
 Span span(Pair ends) { return {ends.first, ends.second}; }
+SourceGrad source_grad(GradAddresses at) {
+  return {pointer(std::get<0>(at)), pointer<int64_t>(std::get<1>(at)), std::get<2>(at)};
+}
 Stream as_stream(DeviceAndStream where) { return {where.first, where.second}; }
 
 // For a band of scored rows of the last map: the box of the canvas that it reads, and each layer's zero padding.
@@ -74,7 +79,7 @@ void bind_schedules(py::module_& module) {
       .def_property_readonly("shared_bytes", &Schedule::shared_bytes)
       .def_property_readonly("workspace_bytes", [](const Schedule& s) { return s.workspace.size; })
       .def_property_readonly(
-          "terms",
+          "image_samples",
           [](const Schedule& s) { return s.jobs * s.problem.groups * s.problem.canvas.channels * s.canvas_tile_area; })
       .def("multiplications", &count_multiplications);
   module.def("schedule_forward", &schedule_forward);
@@ -131,40 +136,54 @@ void bind_launches(py::module_& module) {
   module.def(
       "backward",
       [](const Schedule& schedule, const Addresses& inputs, uintptr_t grad, uintptr_t indices, const Addresses& grads,
-         std::pair<uintptr_t, uintptr_t> terms, uintptr_t workspace, DeviceAndStream where) {
+         GradAddresses image_grad, uintptr_t workspace, DeviceAndStream where) {
         backward(schedule,
                  {schedule.request.batch, Tensors(inputs), pointer(grad), pointer<int64_t>(indices), Tensors(grads)},
-                 {pointer(terms.first), pointer<int64_t>(terms.second)}, pointer<char>(workspace), as_stream(where));
+                 source_grad(image_grad), pointer<char>(workspace), as_stream(where));
+      },
+      without_gil);
+}
+
+void bind_sampling(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Box>(module, "Box", py::module_local())
+      .def(py::init([](int rows, int cols) { return Box{{0, rows}, {0, cols}}; }))
+      .def_property_readonly("shape", [](const Box& box) { return Pair{box.rows.size(), box.cols.size()}; });
+  module.attr("VIEW_BYTES") = sizeof(View);
+  module.def(
+      "rotate",
+      [](const Canvas& canvas, const std::vector<View>& all, Pair views, const Box& box, int64_t batch, bool doubles,
+         bool nhwc, uintptr_t images, uintptr_t rotated, uintptr_t room, DeviceAndStream where) {
+        const RotateMode mode = nhwc ? RotateMode::to_nhwc : RotateMode::to_nchw;
+        rotate({mode, canvas, span(views), box, batch, pointer(images), pointer(rotated), {}}, all, doubles,
+               pointer(room), as_stream(where));
       },
       without_gil);
   module.def(
-      "rotate",
-      [](const Canvas& canvas, const std::vector<View>& views, int64_t batch, bool backward, bool doubles,
-         uintptr_t images, uintptr_t rotated, DeviceAndStream where) {
-        rotate({backward ? RotateMode::adjoint : RotateMode::to_nchw,
-                canvas,
-                {0, int(views.size())},
-                {{0, canvas.rows}, {0, canvas.cols}},
-                batch,
-                pointer(images),
-                pointer(rotated)},
-               views, doubles, as_stream(where));
+      "rotate_backward",
+      [](const Canvas& canvas, const std::vector<View>& all, Pair views, const Box& box, int64_t batch, bool doubles,
+         uintptr_t grad, GradAddresses image_grad, DeviceAndStream where) {
+        rotate({RotateMode::adjoint, canvas, span(views), box, batch, nullptr, pointer(grad), source_grad(image_grad)},
+               all, doubles, nullptr, as_stream(where));
+      },
+      without_gil);
+  module.def(
+      "unrotate",
+      [](const Canvas& canvas, std::vector<View> views, int angles, int first, int count, Reduce reduce, int64_t batch,
+         bool doubles, uintptr_t maps, uintptr_t results, uintptr_t winners, uintptr_t room, GradAddresses maps_grad,
+         DeviceAndStream where) {
+        const Span chunk{first, first + count};
+        unrotate({canvas, std::move(views), angles, chunk, reduce, batch, pointer(maps), pointer(results),
+                  pointer<int32_t>(winners)},
+                 source_grad(maps_grad), doubles, pointer(room), as_stream(where));
       },
       without_gil);
 }
 
 void bind_cudnn_route(py::module_& module) {
-  py::class_<Box>(module, "Box", py::module_local()).def_property_readonly("shape", [](const Box& box) {
-    return Pair{box.rows.size(), box.cols.size()};
-  });
   module.def("round_to_quads", &round_to_quads);
   module.def("last_map", [](const Plan& plan) { return Pair{plan.maps.back().rows, plan.maps.back().cols}; });
   module.def("band", &band);
-  module.def("rotate_nhwc", [](const Plan& plan, bool doubles, int64_t count, Pair views, const Box& box,
-                               uintptr_t images, uintptr_t rotated, DeviceAndStream where) {
-    rotate({RotateMode::to_nhwc, plan.canvas, span(views), box, count, pointer(images), pointer(rotated)}, plan.views,
-           doubles, as_stream(where));
-  });
   module.def("pad_filters", [](const Plan& plan, bool doubles, const Addresses& inputs, const Addresses& padded,
                                DeviceAndStream where) {
     pad_filters(plan, Tensors(inputs), Tensors(padded), doubles, as_stream(where));
@@ -202,6 +221,7 @@ void bind_cuda(py::module_& parent) {
   bind_schedules(module);
   bind_cost_model(module);
   bind_launches(module);
+  bind_sampling(module);
   bind_cudnn_route(module);
 }
 

@@ -14,7 +14,8 @@ enable_language(CUDA)
 
 set(tuned csrc/cuda/fused/forward.cu csrc/cuda/fused/backward.cu)
 add_library(cuda_kernels STATIC ${tuned} csrc/cuda/fused/backward_general.cu csrc/cuda/fused/pack_weights.cu
-                                csrc/cuda/sampling/rotate.cu csrc/cuda/output/atomic_argmax.cu
+                                csrc/cuda/sampling/rotate.cu csrc/cuda/sampling/unrotate.cu
+                                csrc/cuda/output/atomic_argmax.cu
                                 csrc/cuda/cudnn/pad_filters.cu csrc/cuda/cudnn/epilogue.cu csrc/cuda/runtime/device.cu)
 target_compile_options(cuda_kernels PRIVATE ${gencode} --threads=0 -Xfatbin=-compress-all)
 if("$ENV{ROTSYM_FORBID_SPILLS}")

@@ -1,13 +1,14 @@
 // The host functions that launch kernels. None allocates or synchronises, so a CUDA graph can capture them.
 #pragma once
 
+#include "core/unrotation.h"
 #include "cuda/planner/schedule.h"
 
 namespace rotsym::cuda {
 
 enum class RotateMode {
   to_nchw,  // `rotated` is (batch, views, channels, rows, cols)
-  adjoint,  // the adjoint of to_nchw: adds `rotated` to `images`
+  adjoint,  // the adjoint of to_nchw: adds `rotated` to `image_grad`
   to_nhwc,  // `rotated` is (batch, views, rows, cols, channels rounded up to quads)
 };
 
@@ -19,6 +20,7 @@ struct RotateParams {
   Box box;
   int64_t batch;
   void *images, *rotated;
+  SourceGrad image_grad;  // its samples are those of `rotated`
 };
 
 // Stored NHWC scores for ranges of images, views and groups, cropped to a box of the last map.
@@ -42,11 +44,15 @@ struct EpilogueParams {
 // `workspace` has `schedule.workspace.size` bytes, of any content.
 void forward(const Schedule& schedule, const Arguments& arguments, char* workspace, const Stream& stream);
 
-// Accumulates into the image gradient, unless `terms` are given, and overwrites the other gradients.
-void backward(const Schedule& schedule, const Arguments& arguments, const ImageGradTerms& terms, char* workspace,
+// Adds to `image_grad`, and overwrites the other gradients.
+void backward(const Schedule& schedule, const Arguments& arguments, const SourceGrad& image_grad, char* workspace,
               const Stream& stream);
 
-void rotate(const RotateParams& params, const std::vector<View>& views, bool doubles, const Stream& stream);
+// `room` is device memory for the channels' own fills, if they have any.
+void rotate(RotateParams params, const std::vector<View>& views, bool doubles, void* room, const Stream& stream);
+
+// With `maps_grad` the adjoint, whose samples are (batch, chunk, channels, rows, cols). `room` is for the views.
+void unrotate(const Unrotation& job, const SourceGrad& maps_grad, bool doubles, void* room, const Stream& stream);
 
 // Copies the parameters to KRSC layout for cuDNN, with each group's channels rounded up to quads.
 void pad_filters(const Plan& plan, const Tensors& inputs, const Tensors& padded, bool doubles, const Stream& stream);

@@ -10,6 +10,14 @@ from op_cases import Case, random_case
 
 # Several warps, tiles, jobs per worker and layers, with padding, a stride and quads that are not full.
 BUSY = Case((3, 2, 16, 16), (5, 9, 6), (3, 3, 2), 6, {"angles": 2, "bound": 1, "strides": (1, 2, 1), "fill": 1.0})
+# The same with every later option that keeps sums exact.
+POOLED = Case(
+    (3, 2, 22, 19),
+    (5, 9, 6),
+    (3, 3, 2),
+    6,
+    {"angles": 3, "fill": (1.0, -1.0), "slopes": (0.5, 0, 1), "pools": ("max", "avg", "max")},
+)
 
 
 @contextmanager
@@ -54,11 +62,15 @@ def assert_exact(gpu, case, dtype=torch.float32, device="cpu"):
     assert not wrong, f"results {wrong} differ for {case}"
 
 
-def random_schedule(seed, budget):
-    """A case, and choices to force on the planner."""
+def random_schedule(seed, budget, exact=True):
+    """A case, and choices to force on the planner. An `exact` case has no bilinear weights and no eighths."""
     rng, case = random.Random(seed), random_case(seed, budget)
+    if exact:
+        case.options.pop("interpolation", None)
+        case.options["slopes"] = [math.ceil(2 * slope) / 2 for slope in case.options.get("slopes", ())] or None
+    poolings = sum(map(bool, case.options.get("pools", ())))
     # A large receptive field can only be swapped if two of its tiles fit.
-    swappable = sum(case.kernels) * math.prod(case.options["strides"]) < 30
+    swappable = sum(case.kernels) * math.prod(case.options["strides"]) * 2**poolings < 30
     return case, {
         "by_winner": rng.choice([None, True, False]),
         "threads": rng.choice([0, 32, 64, 128, 256]),

@@ -91,17 +91,20 @@ class EmulatedGpu(Gpu):
 
 class _Op(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, gpu, options, *inputs):
-        ctx.gpu, ctx.options, ctx.plan = gpu, options, checked_plan(inputs, options)
-        values, indices = cuda.forward(ctx.plan, inputs, options, gpu)
+    def forward(ctx, gpu, options, dense, *inputs):
+        ctx.gpu, ctx.options, ctx.plan = gpu, options, checked_plan(inputs, options, dense)
+        if dense:
+            values, indices = cuda.score_maps(ctx.plan, inputs, options, gpu), None
+        else:
+            values, indices = cuda.forward(ctx.plan, inputs, options, gpu)
         ctx.save_for_backward(indices, *inputs)
         return values, indices
 
     @staticmethod
     def backward(ctx, grad, _):
-        (indices, *inputs), needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        (indices, *inputs), needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
         grads = iter(cuda.backward(ctx.plan, grad, indices, inputs, needed, ctx.options, ctx.gpu))
-        return None, None, *[next(grads) if need else None for need in needed]
+        return None, None, None, *[next(grads) if need else None for need in needed]
 
 
 @dataclass
@@ -115,4 +118,7 @@ class On:
         return getattr(self.case, name)
 
     def fused(self, *inputs):
-        return Maxima(*_Op.apply(self.gpu, parse_options(len(self.case.kernels), **self.case.options), *inputs))
+        return Maxima(*_Op.apply(self.gpu, parse_options(len(self.kernels), **self.options), False, *inputs))
+
+    def fused_maps(self, *inputs):
+        return _Op.apply(self.gpu, parse_options(len(self.kernels), **self.map_options), True, *inputs)[0]

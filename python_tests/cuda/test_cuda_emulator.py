@@ -51,6 +51,6 @@ def test_every_barrier_is_missed_when_removed():
 
 def test_the_sanitizers_pass_the_kernels_and_catch_an_index_off_by_one(tmp_path):
     # This reads one pixel past each row and column of the images, and so past the end of the last.
-    faulty = mutant(tmp_path, "core/sampler.h", "last_(size - 1)", "last_(size)")
+    faulty = mutant(tmp_path, "core/sampler.h", "tap < size_ - 1 ? tap : size_ - 1", "tap < size_ ? tap : size_")
     passed, errors = verdicts([f"{build(sanitize=True)}", f"{faulty}"], sanitize=True)
     assert passed == [True, False], errors

@@ -2,40 +2,17 @@
 
 import pytest
 import torch
-from cuda_cases import BUSY, assert_exact, deterministic, exact_inputs, random_schedule
-from emulation import On, overrides_of
+from cuda_cases import BUSY, POOLED, assert_exact, deterministic, exact_inputs, random_schedule
+from emulation import On
 from op_cases import Case, assert_matches_reference
 from torch.testing import assert_close
 
-from rotsym_ext.ops.backends import cpu, cuda, cudnn
-from rotsym_ext.ops.backends.gpu import Gpu, gpu_at
-from rotsym_ext.ops.options import parse_options, parse_views
+from rotsym_ext.ops.backends import cuda, cudnn
+from rotsym_ext.ops.options import parse_options
 from rotsym_ext.ops.plan import checked_plan
 
 ENGINES = {"fma": (torch.float32, False), "fma64": (torch.float64, False), "tensor": (torch.float32, True)}
 engines = pytest.mark.parametrize(("dtype", "tensor_cores"), ENGINES.values(), ids=ENGINES)
-
-
-class Real:
-    device = "cuda"
-
-    def gpu(self, cudnn=False, shared_bytes=None, **overrides):
-        found = gpu_at(torch.cuda.current_device())
-        if overrides.get("tensor_cores") and not found.info.tensor_cores:
-            pytest.skip("needs TF32")
-        card = found.kernels.DeviceInfo(2, shared_bytes, found.info.tensor_cores) if shared_bytes else found.info
-        return Gpu(found.kernels, card, overrides_of(found.kernels, **overrides), cudnn)
-
-
-@pytest.fixture(params=["emulated", "emulated-reversed", "on-gpu"])
-def machine(request):
-    if request.param != "on-gpu":
-        emulator = request.getfixturevalue("emulator")
-        emulator.reverse(request.param == "emulated-reversed")
-    elif not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield Real() if request.param == "on-gpu" else emulator
 
 
 @engines
@@ -50,10 +27,34 @@ def test_random_schedules(machine, dtype, tensor_cores, examples, request):
 
 @engines
 @pytest.mark.parametrize(("by_winner", "storage"), [(True, "SHARED"), (False, "SWAPPED"), (False, "GLOBAL")])
-def test_many_jobs_for_each_worker(machine, dtype, tensor_cores, by_winner, storage):
+@pytest.mark.parametrize(("case", "side"), [(BUSY, 6), (POOLED, 1)], ids=["plain", "pooled"])
+def test_many_jobs_for_each_worker(machine, dtype, tensor_cores, by_winner, storage, case, side):
     choices = {"tensor_cores": tensor_cores, "by_winner": by_winner, "storage": storage}
-    gpu = machine.gpu(tile_shape=(6, 6), threads=128, shared_bytes=64000, **choices)
-    assert_exact(gpu, BUSY, dtype, machine.device)
+    gpu = machine.gpu(tile_shape=(side, side), threads=128, shared_bytes=64000 if case is BUSY else 128000, **choices)
+    assert_exact(gpu, case, dtype, machine.device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_bilinear_views_under_random_schedules(machine, dtype, examples):
+    for seed in examples(8):
+        case, overrides = random_schedule(seed, 5e5, exact=False)
+        case.options["interpolation"] = "bilinear"
+        with deterministic(seed % 2 == 0):
+            gpu = machine.gpu(tensor_cores=False, **overrides)
+            assert_matches_reference(On(gpu, case), case.inputs(dtype, machine.device))
+
+
+@pytest.mark.parametrize("chunk_bytes", [1, 50_000, 1 << 27])
+def test_score_maps_in_chunks(machine, chunk_bytes, monkeypatch, examples):
+    monkeypatch.setattr(cudnn, "CHUNK_BYTES", chunk_bytes)
+    for seed in examples(6):
+        case, _ = random_schedule(chunk_bytes + seed, 1e5 if chunk_bytes == 1 else 1e6, exact=False)
+        inputs = case.inputs(torch.float64, machine.device)
+        wanted = [x.requires_grad_() for i, x in enumerate(inputs) if seed % 3 == 0 or (i + seed) % 2]
+        with deterministic(seed % 2 == 0):
+            got, expected = On(machine.gpu(), case).fused_maps(*inputs), case.score_maps(inputs)
+            grad = torch.randn(got.shape, generator=torch.Generator().manual_seed(1)).to(got)
+            assert_close(*[(maps, torch.autograd.grad(maps, wanted, grad)) for maps in (got, expected)])
 
 
 @pytest.mark.parametrize("width", [8, 16, 40])
@@ -82,14 +83,16 @@ def test_the_papers_layers_in_every_strip(machine, widths, rows):
 
 @engines
 @pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 11])
-@pytest.mark.parametrize("fill", [-1.0, "edge"])
+@pytest.mark.parametrize("fill", [-1.0, "edge", "reflect", None])
 def test_every_count_of_image_channels(machine, dtype, tensor_cores, channels, fill):
+    fill = fill or [channel % 3 - 1.0 for channel in range(channels)]
     case = Case((2, channels, 5, 19), (2,), (3,), 3, {"angles": [30, 200], "fill": fill, "per_view": True})
     assert_exact(machine.gpu(tensor_cores=tensor_cores), case, dtype, machine.device)
 
 
-def test_tf32_stays_within_its_rounding(machine):
-    case = Case((2, 3, 12, 12), (16, 24), (3, 3), 4, {"angles": 2})
+@pytest.mark.parametrize("options", [{}, {"interpolation": "bilinear", "slopes": (1, 1), "pools": ("avg", None)}])
+def test_tf32_stays_within_its_rounding(machine, options):
+    case = Case((2, 3, 12, 12), (16, 24), (3, 3), 4, {"angles": 2, **options})
     inputs = [x.requires_grad_() for x in case.inputs(device=machine.device)]
     exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
     values, indices = On(machine.gpu(tensor_cores=True), case).fused(*inputs)
@@ -102,8 +105,9 @@ def test_tf32_stays_within_its_rounding(machine):
 
 @pytest.mark.parametrize("route", ["fma", "tensor", "cudnn"])
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
-def test_non_finite_pixels(machine, route, poison):
-    case = Case((2, 3, 9, 9), (5, 2), (3, 1), 2, {"angles": 2, "expand": False, "per_view": True})
+@pytest.mark.parametrize("layers", [{}, {"slopes": (0.5, 1), "pools": ("max", "avg")}])
+def test_non_finite_pixels(machine, route, poison, layers):
+    case = Case((2, 3, 9, 9), (5, 2), (3, 1), 2, {"angles": 2, "expand": False, "per_view": True, **layers})
     inputs = [x.abs() + 1 for x in exact_inputs(case, device=machine.device)]
     inputs[0][0, 1, 4, 6] = poison
     got = On(machine.gpu(tensor_cores=route == "tensor", cudnn=route == "cudnn"), case).fused(*inputs)
@@ -139,7 +143,7 @@ def test_blank_tiles(machine, fill):
 def test_cudnn_in_chunks(machine, chunk_bytes, monkeypatch, examples):
     monkeypatch.setattr(cudnn, "CHUNK_BYTES", chunk_bytes)
     for seed in examples(4):
-        case, _ = random_schedule(chunk_bytes + seed, 3e5)
+        case, _ = random_schedule(chunk_bytes + seed, 3e5, exact=False)
         assert_matches_reference(On(machine.gpu(cudnn=True), case), case.inputs(device=machine.device))
 
 
@@ -175,8 +179,9 @@ def test_more_layers_views_and_groups_than_one_launch_takes(machine):
 
 
 @engines
-def test_any_one_gradient_alone(machine, dtype, tensor_cores):
-    case = Case((1, 1, 6, 6), (5, 5), (3, 3), 2, {"angles": 1})
+@pytest.mark.parametrize("pools", [None, ("max", "avg")])
+def test_any_one_gradient_alone(machine, dtype, tensor_cores, pools):
+    case = Case((1, 1, 6, 6), (5, 5), (3, 3), 2, {"angles": 1, "pools": pools})
     op, inputs = On(machine.gpu(tensor_cores=tensor_cores), case).fused, case.inputs(dtype, machine.device)
     with deterministic():
         everything = torch.autograd.grad(op(*[x.requires_grad_() for x in inputs]).values.sum(), inputs)
@@ -193,15 +198,3 @@ def test_indices_out_of_range_are_ignored(machine, by_winner):
     indices, grad = torch.tensor(wild, device=machine.device).view(2, 3, 3), inputs[0].new_ones(2, 3)
     plan, gpu = checked_plan(inputs, options), machine.gpu(by_winner=by_winner)
     assert not any(one.any() for one in cuda.backward(plan, grad, indices, inputs, [True] * 6, options, gpu))
-
-
-@pytest.mark.parametrize(("fill", "dtype"), [(0.5, torch.float32), ("edge", torch.float64)])
-def test_rotate_and_its_transpose_equal_the_cpus(machine, fill, dtype):
-    views, gpu = parse_views(17, True, True, fill), machine.gpu()
-    images = torch.arange(2 * 3 * 5 * 8, dtype=dtype).view(2, 3, 5, 8)
-    turned = cpu.rotate(images, views)
-    assert torch.equal(cuda.rotate(images.to(machine.device), views, gpu).cpu(), turned)
-    for mode in (False, True):
-        with deterministic(mode):
-            got = cuda.rotate_backward(turned.to(machine.device), images.shape, views, gpu)
-        assert torch.equal(got.cpu(), cpu.rotate_backward(turned, images.shape, views))

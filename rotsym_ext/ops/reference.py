@@ -36,15 +36,22 @@ def turn(images: Tensor, views: Views) -> Tensor:
     return sample(images, views)
 
 
+def activate(maps: Tensor, layer: LayerOptions) -> Tensor:
+    if layer.slope == 1:
+        return maps
+    return F.leaky_relu(maps, layer.slope) if layer.slope else maps.relu()
+
+
+def pool(maps: Tensor, layer: LayerOptions) -> Tensor:
+    if layer.pool is None:
+        return maps
+    return F.max_pool2d(maps, 2) if layer.pool == "max" else F.avg_pool2d(maps, 2)
+
+
 def run_layer(maps: Tensor, weight: Tensor, bias: Tensor, layer: LayerOptions, groups: int) -> Tensor:
-    """Convolution, activation and pooling."""
     size = weight.shape[-1]
     maps = F.conv2d(F.pad(maps, ((size - 1) // 2, size // 2) * 2), weight, bias, layer.stride, groups=groups)
-    if layer.slope < 1:
-        maps = F.leaky_relu(maps, layer.slope) if layer.slope else maps.relu()
-    if layer.pool:
-        maps = F.max_pool2d(maps, 2) if layer.pool == "max" else F.avg_pool2d(maps, 2)
-    return maps
+    return pool(activate(maps, layer), layer)
 
 
 def scores(inputs: Sequence[Tensor], options: Options) -> Tensor:

@@ -47,7 +47,7 @@ struct FmaEngine {
     if constexpr (!Backward && sizeof(T) == 4) {
       // The paper's layers are so small that generic indexing would take a tenth of their time.
       const Layer layer = in.layer;
-      if (layer.outputs <= kQuad && layer.stride == 1 && in.strips.short_height > 1) {
+      if (layer.outputs <= kQuad && layer.stride == 1 && layer.slope == 0 && in.strips.short_height > 1) {
         const auto is = [&](int inputs, int kernel) { return layer.inputs == inputs && layer.kernel == kernel; };
         if (is(4, 3)) return fprop_strips<KnownLayer<4, 3>, true>(in, out, weights, arena, round_robin);
         if (is(4, 5)) return fprop_strips<KnownLayer<4, 5>, true>(in, out, weights, arena, round_robin);
@@ -103,9 +103,9 @@ struct FmaEngine {
       }
       Quad<T>& target = arena[in.valid_origin + quad * in.plane + row * in.pitch + col];
       const Quad<T> activation = target;
+      const Epilogue<T> epilogue = Epilogue<T>::of_producer(in, has_epilogue);
 #pragma unroll
-      for (int c = 0; c < kQuad; ++c)
-        sum.v[c] = has_epilogue ? Epilogue::of_producer(in).backward(activation.v[c], sum.v[c]) : sum.v[c];
+      for (int c = 0; c < kQuad; ++c) sum.v[c] = epilogue.backward(activation.v[c], sum.v[c]);
       target = sum;
     }
   }
@@ -246,13 +246,14 @@ struct FmaEngine {
       add_taps<Shape>(taps, sums, in, source, weights);
       source += taps * in.pitch, weights += taps * kQuad, left -= taps;
     } while (!Shape::kKnown && left > 0);
+    Epilogue<T>(layer).forward([&](auto activate) {
+#pragma unroll
+      for (int i = 0; i < Rows * kQuad; ++i) sums[i / kQuad].v[i % kQuad] = activate(sums[i / kQuad].v[i % kQuad]);
+    });
     const int pitch = out.pitch;
 #pragma unroll
-    for (int r = 0; r < Rows; ++r, target += pitch) {
-#pragma unroll
-      for (int o = 0; o < kQuad; ++o) sums[r].v[o] = Epilogue(in.layer).forward(sums[r].v[o]);
+    for (int r = 0; r < Rows; ++r, target += pitch)
       if (r >= overlap) *target = sums[r];
-    }
   }
 
   template <class Shape, bool Tall>

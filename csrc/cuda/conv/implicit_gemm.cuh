@@ -1,8 +1,8 @@
 // fprop and dgrad as implicit GEMMs, with M = pixels, N = channels, and K in steps of 8 (two quads).
 //
 // B is the packed weight fragments. A, the im2col matrix, is never formed: `source(pixel(m), tap(step, half))` is the
-// address of the quad that it would hold, or of the zero quad. `initial` starts the accumulators, `epilogue` finishes
-// them, and `target(m)` is where row m of the result goes.
+// address of the quad that it would hold, or of the zero quad. `initial` starts the accumulators, `epilogue` and
+// `result` finish them, and `target(m)` is where row m of the result goes.
 #pragma once
 
 #include "cuda/conv/epilogue.cuh"
@@ -23,6 +23,7 @@ template <bool Shared>
 struct FpropGemm {
   using Pixel = int;
   using Tap = int;
+  static constexpr bool kForward = true;
 
   const Tile &in, &out;
   const float2* fragments;
@@ -52,7 +53,8 @@ struct FpropGemm {
   __device__ int source(Pixel pixel, Tap tap) const { return max(pixel + tap, address_of<Shared>(kZeroQuad)); }
   __device__ int target(int index) const { return valid_offset(out, index); }
   __device__ int target_plane() const { return out.plane; }
-  __device__ float epilogue(float sum, float) const { return round_to_tf32(Epilogue(in.layer).forward(sum)); }
+  __device__ Epilogue<float> epilogue() const { return Epilogue<float>(in.layer); }
+  __device__ float result(Epilogue<float>, float activation, float) const { return round_to_tf32(activation); }
 };
 
 // Strided dgrad splits into stride x stride dense problems, the phases. Along one axis, a phase is every stride-th
@@ -77,6 +79,7 @@ struct DgradGemm {
     int place, offset;
   };
   using Tap = Pixel;
+  static constexpr bool kForward = false;
   static constexpr int kRow = 1 << 16;
 
   const Tile &in, &out;
@@ -130,8 +133,9 @@ struct DgradGemm {
     return origin + (i * in.pitch + j) * in.layer.stride;
   }
   __device__ int target_plane() const { return in.plane; }
-  __device__ float epilogue(float sum, float activation) const {
-    return has_epilogue ? round_to_tf32(Epilogue::of_producer(in).backward(activation, sum)) : sum;
+  __device__ Epilogue<float> epilogue() const { return Epilogue<float>::of_producer(in, has_epilogue); }
+  __device__ float result(Epilogue<float> epilogue, float sum, float activation) const {
+    return has_epilogue ? round_to_tf32(epilogue.backward(activation, sum)) : sum;
   }
 };
 

@@ -131,6 +131,16 @@ struct MmaEngine {
   __device__ __forceinline__ static void store(const Gemm& gemm, float (&sums)[Rows][Cols][4], int first_pixel,
                                                int first_octet, Quad<float>* arena) {
     const int first_channel = 8 * first_octet + 2 * (lane() % 4), plane = gemm.target_plane();
+    const Epilogue<float> epilogue = gemm.epilogue();
+    if constexpr (Gemm::kForward) {
+      epilogue.forward([&](auto activate) {
+#pragma unroll
+        for (int i = 0; i < Rows * Cols * 4; ++i) {
+          float& sum = sums[i / 4 / Cols][i / 4 % Cols][i % 4];
+          sum = activate(sum);
+        }
+      });
+    }
     // Zero the padding channels of the last quad: zero weights alone would turn an infinite input into NaN.
     if (gemm.channels % kQuad) {
 #pragma unroll
@@ -151,7 +161,7 @@ struct MmaEngine {
         const bool stores = (8 * i < pixels_left) & (8 * n < channels_left);
         const float2 old = stores ? *target : float2{0, 0};
         const float* pair = sums[i / 2][n] + 2 * (i % 2);
-        const float2 results{gemm.epilogue(pair[0], old.x), gemm.epilogue(pair[1], old.y)};
+        const float2 results{gemm.result(epilogue, pair[0], old.x), gemm.result(epilogue, pair[1], old.y)};
         if (stores) *target = results;
       }
     }

@@ -15,8 +15,10 @@ __global__ void __launch_bounds__(kThreads) epilogue_kernel(const EpilogueParams
        i += int64_t{gridDim.x} * kThreads) {
     Quad<T> quad = maps[i];
     const Quad<T> bias = static_cast<const Quad<T>*>(p.bias)[i % width];
+    Epilogue<T>(p.layer).forward([&](auto activate) {
 #pragma unroll
-    for (int c = 0; c < kQuad; ++c) quad.v[c] = Epilogue(p.layer).forward(quad.v[c] + bias.v[c]);
+      for (int c = 0; c < kQuad; ++c) quad.v[c] = activate(quad.v[c] + bias.v[c]);
+    });
     maps[i] = quad;
   }
 }

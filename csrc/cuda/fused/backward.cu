@@ -3,12 +3,15 @@
 
 namespace rotsym::cuda {
 
-void backward(const Schedule& schedule, const Arguments& arguments, const ImageGradTerms& terms, char* workspace,
+void backward(const Schedule& schedule, const Arguments& arguments, const SourceGrad& image_grad, char* workspace,
               const Stream& stream) {
   const Tensors& grads = arguments.grads;
+  const auto frozen = [&](int l) {
+    const int tensor = schedule.tensor_of[l];
+    return tensor == kNoTensor || (!grads.weights[tensor] && !grads.biases[tensor]);
+  };
   int lowest_layer = 0;
-  while (lowest_layer < schedule.problem.depth && !grads.weights[lowest_layer] && !grads.biases[lowest_layer])
-    ++lowest_layer;
+  while (lowest_layer < schedule.problem.depth && frozen(lowest_layer)) ++lowest_layer;
   const BackwardParams p{pack_weights(schedule, arguments.inputs, workspace, stream),
                          schedule.jobs,
                          schedule.by_winner,
@@ -23,8 +26,7 @@ void backward(const Schedule& schedule, const Arguments& arguments, const ImageG
                          workspace + schedule.workspace.partials,
                          schedule.storage,
                          workspace + schedule.workspace.scratch,
-                         grads.images,
-                         terms};
+                         image_grad};
   const LaunchConfig config{schedule.blocks, schedule.threads, schedule.shared_bytes(), schedule.request.device.pdl};
   if (schedule.request.doubles || schedule.storage == Storage::global) {
     launch_general_backward(schedule, config, stream, p);

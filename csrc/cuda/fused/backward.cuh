@@ -64,14 +64,18 @@ __device__ __forceinline__ void run_job(const BackwardParams& p, const Job& foun
       cp_async_wait_all();
       __syncthreads();
     }
+    if (tiles[l].layer.pools()) {
+      pool_backward<Engine>(tiles[l], tiles[l + 1], arena);
+      continue;
+    }
     if (l >= p.lowest_layer) Engine::wgrad(tiles[l], tiles[l + 1], arena, grads(l));
-    if (l < (p.image_grad ? 0 : p.lowest_layer + 1)) break;
+    if (l < (p.image_grad.values ? 0 : p.lowest_layer + 1)) break;
     __syncthreads();
     Engine::dgrad(tiles[l], tiles[l + 1], weights(), l > 0, arena);
   }
 
   // 4. The image gradient.
-  if (p.image_grad) scatter(p, job, tiles[0], arena);
+  if (p.image_grad.values) scatter(p, job, tiles[0], arena);
 }
 
 // With `Shared` the arena is known to be in shared memory; without, its pointer is generic.

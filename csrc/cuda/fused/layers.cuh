@@ -1,6 +1,7 @@
 // The part that the forward and backward kernels share: set up a block's arena, and run the layers through it.
 #pragma once
 
+#include "cuda/conv/pooling.cuh"
 #include "cuda/layout/arena.cuh"
 #include "cuda/layout/problem.h"
 #include "cuda/runtime/warps.cuh"
@@ -96,8 +97,12 @@ __device__ void run_layers(const Problem& problem, ReadLayer read_layer, Quad<T>
     clear_padding(tiles[l], arena, round_robin);
     __syncthreads();
     if (l == problem.depth) return;
-    Engine::template fprop<Backward>(tiles[l], tiles[l + 1], read_layer(l) + tiles[l].placement.weights, arena,
-                                     round_robin);
+    const Quad<T>* weights = read_layer(l) + tiles[l].placement.weights;
+    if (tiles[l].layer.pools()) {
+      pool<Engine>(tiles[l], tiles[l + 1], arena);
+    } else {
+      Engine::template fprop<Backward>(tiles[l], tiles[l + 1], weights, arena, round_robin);
+    }
   }
 }
 

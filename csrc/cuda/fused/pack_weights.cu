@@ -4,6 +4,7 @@
 #include "cuda/runtime/divmod.cuh"
 #include "cuda/runtime/param_table.h"
 #include "cuda/runtime/warps.cuh"
+#include "cuda/sampling/upload.cuh"
 
 namespace rotsym::cuda {
 namespace {
@@ -23,8 +24,9 @@ LayerTable layer_table(const Schedule& schedule, const Tensors& tensors, int par
   const int depth = schedule.problem.depth;
   return make_table<LayerTable>(part, depth + 1, [&](int l) -> LayerEntry {
     if (l == depth) return {schedule.layers[l], tensors.readout, nullptr, schedule.problem.packed_size, false};
-    return {schedule.layers[l], tensors.weights[l], tensors.biases[l], schedule.layers[l + 1].placement.weights,
-            schedule.tensor_cores};
+    const int tensor = schedule.tensor_of[l], end = schedule.layers[l + 1].placement.weights;
+    if (tensor == kNoTensor) return {schedule.layers[l], nullptr, nullptr, end, false};
+    return {schedule.layers[l], tensors.weights[tensor], tensors.biases[tensor], end, schedule.tensor_cores};
   });
 }
 
@@ -169,6 +171,7 @@ LaunchConfig layer_config(const LayerTable& layers, int64_t groups, int threads_
 Problem pack_weights(const Schedule& schedule, const Tensors& inputs, char* workspace, const Stream& stream) {
   const Workspace& parts = schedule.workspace;
   Problem problem = schedule.problem;
+  problem.canvas = with_device_fills(problem.canvas, workspace + parts.fills, stream);
   PackParams p{{},
                {},
                reinterpret_cast<LayerInfo*>(workspace + parts.layers),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/layout/problem.h"
+#include "cuda/layout/source_grad.h"
 
 namespace rotsym::cuda {
 
@@ -10,13 +11,6 @@ enum class Storage {
   shared,   // all of them in shared memory
   swapped,  // two at a time in shared memory, as in the forward pass; the rest wait in global memory
   global,
-};
-
-// The image gradient as (offset, value) pairs, which the caller sums in a fixed order where atomics would not be
-// deterministic. Both arrays are (jobs, groups, channels, canvas_tile_area); unused entries are not written.
-struct ImageGradTerms {
-  void* values;
-  int64_t* offsets;  // in the images
 };
 
 struct BackwardParams {
@@ -29,9 +23,8 @@ struct BackwardParams {
   const int64_t* indices;  // (results, kIndexSize)
   void* partials;          // (groups, workers, partial_size) quads
   Storage storage;
-  void* scratch;     // (blocks, scratch_size) quads
-  void* image_grad;  // may be null
-  ImageGradTerms terms;
+  void* scratch;          // (blocks, scratch_size) quads
+  SourceGrad image_grad;  // its samples are (jobs, groups, channels, canvas_tile_area)
 };
 
 }  // namespace rotsym::cuda

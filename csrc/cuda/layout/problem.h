@@ -22,7 +22,7 @@ struct ArgmaxFormat {
 // The parameters that the forward and backward kernels share.
 struct Problem : Results {
   Canvas canvas;
-  int depth;
+  int depth;                     // the layers before the readout, poolings included
   Box scored;                    // the part of the last map inside the bound
   Size tile_shape, tile_counts;  // of the output tiles, which cover `scored`
   int packed_size;               // of one group

@@ -26,7 +26,7 @@ struct Placement {
   int tall_strips;    // the most that the FMA engine uses down the layer's output
 };
 
-// What the planner fixes for one layer. The readout counts as the last layer.
+// What the planner fixes for one layer. A pooling counts as a layer of its own, and the readout as the last.
 struct LayerInfo {
   Layer layer;
   Size input_size;

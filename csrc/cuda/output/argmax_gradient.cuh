@@ -104,9 +104,9 @@ class ArgmaxGradient {
       }
       Quad<T>& target = arena[last.placement.input + quad * last.plane + pixel];
       const Quad<T> activation = target;
+      const Epilogue<T> epilogue = Epilogue<T>::of_producer(last);
 #pragma unroll
-      for (int c = 0; c < kQuad; ++c)
-        sum.v[c] = Engine::to_operand(Epilogue::of_producer(last).backward(activation.v[c], sum.v[c]));
+      for (int c = 0; c < kQuad; ++c) sum.v[c] = Engine::to_operand(epilogue.backward(activation.v[c], sum.v[c]));
       target = sum;
     }
   }

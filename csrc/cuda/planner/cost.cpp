@@ -82,7 +82,7 @@ class FusedModel {
   Cost gather() const {
     constexpr int kRows = kGatherRows * kGatherDepth;
     const Size size = s_.padded_size(0);
-    const int channels = s_.problem.canvas.channels;
+    const int channels = s_.problem.canvas.channels * (s_.problem.canvas.bilinear ? kTaps : 1);  // loads of a pixel
     const double pixels = double(kRows) * div_up(size.rows, kRows) * kGatherCols * div_up(size.cols, kGatherCols);
     const Cost cost = even_phase(pixels, c_.gather_per_quad * quads(channels) + c_.gather_per_channel * channels);
     return {cost.issue + c_.gather_issue,
@@ -125,8 +125,13 @@ class FusedModel {
 
   Cost fprop() const {
     Cost cost;
-    for (int l = 0; l < s_.problem.depth; ++l)
-      cost += s_.tensor_cores ? mma_layer(l) : fma_layer(l, s_.layers[l].placement.tall_strips);
+    for (int l = 0; l < s_.problem.depth; ++l) {
+      if (s_.layers[l].layer.pools()) {
+        cost += even_phase(s_.tile_size(l), c_.staging_per_quad);  // about a copy of its input
+      } else {
+        cost += s_.tensor_cores ? mma_layer(l) : fma_layer(l, s_.layers[l].placement.tall_strips);
+      }
+    }
     return cost;
   }
 
@@ -205,8 +210,8 @@ double cudnn_cycles(const Plan& plan, const Request& request, const Coefficients
     const double epilogue = readout ? 0 : 2.0 * sizeof(float) * outputs / c.cudnn_epilogue_rate;  // a read and a write
     const double pixel = products / rate + (doubles ? 2 : 1) * (aligned * traffic + epilogue);
     const Size size = plan.maps[readout ? l : l + 1];
-    cycles +=
-        maps * size.rows * size.cols * pixel * grouped + c.cudnn_launch * grouped + c.cudnn_per_weight * products / 64;
+    const double pixels = maps * size.rows * size.cols * layer.window() * layer.window();
+    cycles += pixels * pixel * grouped + c.cudnn_launch * grouped + c.cudnn_per_weight * products / 64;
   }
   return std::max(cycles, c.cudnn_host + c.cudnn_host_per_layer * plan.depth());
 }

@@ -4,6 +4,7 @@
 #include <climits>
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
 #include "cuda/planner/cost.h"
 
@@ -20,11 +21,25 @@ int checked_int(double quad_count) {
   return int(quad_count);
 }
 
-std::vector<LayerInfo> make_layer_infos(const Plan& plan) {
-  std::vector<LayerInfo> layers;
-  for (int l = 0; l <= plan.depth(); ++l)
-    layers.push_back({l < plan.depth() ? plan.layers[l] : plan.readout(), plan.maps[l], plan.halo(l), {}});
-  return layers;
+// A pooled layer becomes two: its convolution, and then the pooling.
+void list_layers(const Plan& plan, Schedule& schedule) {
+  const auto add = [&](const Layer& layer, Size input_size, const Halo& halo, int tensor) {
+    schedule.layers.push_back({layer, input_size, halo, {}});
+    schedule.tensor_of.push_back(tensor);
+  };
+  for (int l = 0; l <= plan.depth(); ++l) {
+    Layer layer = plan.layer(l);
+    const Halo halo = plan.halo(l);
+    if (!layer.pools()) {
+      add(layer, plan.maps[l], halo, l);
+      continue;
+    }
+    const Layer pooling{layer.outputs, layer.outputs, 1, 1, 1, std::exchange(layer.pool, Pool::kNone)};
+    const Halo windows{
+        2 * halo.stride, 2 * halo.before, 2 * halo.after + 1, {2 * halo.limit.rows, 2 * halo.limit.cols}};
+    add(layer, plan.maps[l], windows, l);
+    add(pooling, windows.limit, halo, kNoTensor);
+  }
 }
 
 // One way to tile one axis of the last map.
@@ -63,13 +78,14 @@ std::vector<AxisTiling> candidate_tilings(const std::vector<LayerInfo>& layers, 
 class Planner {
  public:
   Planner(const Plan& plan, const Request& request, bool backward)
-      : plan_(plan), request_(request), backward_(backward), layers_(make_layer_infos(plan)) {
+      : plan_(plan), request_(request), backward_(backward) {
     trial_ = {};
     trial_.request = request;
-    trial_.layers = layers_;
+    list_layers(plan, trial_);
+    layers_ = trial_.layers;
     trial_.tile_outputs.resize(layers_.size());
     trial_.backward = backward;
-    trial_.problem = {plan.results(), plan.canvas, plan.depth(), plan.scored()};
+    trial_.problem = {plan.results(), plan.canvas, int(layers_.size()) - 1, plan.scored()};
   }
 
   std::optional<Schedule> best() {
@@ -100,6 +116,7 @@ class Planner {
   }
 
  private:
+  int depth() const { return trial_.problem.depth; }
   int max_threads() const { return request_.overrides.threads ? request_.overrides.threads : thread_slots(); }
   int thread_slots() const { return request_.doubles ? kMaxThreads<double> : kMaxThreads<float>; }
   int quads_for(double bytes) const { return checked_int(std::ceil(bytes / trial_.quad_bytes())); }
@@ -115,6 +132,10 @@ class Planner {
     double packed = 0, grads = 0;
     for (LayerInfo& info : trial_.layers) {
       const Layer& layer = info.layer;
+      if (layer.pools()) {
+        info.placement.weights = checked_int(packed);
+        continue;
+      }
       checked_int(double(quads(layer.inputs) + 2) * layer.kernel * layer.kernel * (layer.outputs + 8));
       const bool fragments = trial_.tensor_cores && &info != &trial_.layers.back();
       Placement& placement = info.placement;
@@ -150,8 +171,8 @@ class Planner {
   // Ping-pong: consecutive layers' tiles lie at opposite ends of the arena. Returns the arena's end.
   double alternate_tiles(double start) {
     double end = 0;
-    for (int l = 0; l < plan_.depth(); ++l) end = std::max(end, start + trial_.tile_size(l) + trial_.tile_size(l + 1));
-    for (int l = 0; l <= plan_.depth() && end < INT_MAX; ++l)
+    for (int l = 0; l < depth(); ++l) end = std::max(end, start + trial_.tile_size(l) + trial_.tile_size(l + 1));
+    for (int l = 0; l <= depth() && end < INT_MAX; ++l)
       trial_.layers[l].placement.input = int(l % 2 ? end - trial_.tile_size(l) : start);
     return end;
   }
@@ -166,7 +187,7 @@ class Planner {
   }
 
   bool suits_mma(double arena_size) const {
-    for (int l = 0; l <= plan_.depth(); ++l)
+    for (int l = 0; l <= depth(); ++l)
       if (std::max(trial_.padded_size(l).rows, trial_.padded_size(l).cols) > kMaxMmaTileSide) return false;
     return arena_size <= kMaxMmaArena;
   }
@@ -180,7 +201,7 @@ class Planner {
     trial_.jobs = request_.batch * plan_.view_count() * plan_.groups * trial_.problem.tile_count();
     trial_.resident_blocks = resident_blocks(end);
     if (!trial_.tensor_cores)
-      for (int l = 0; l < plan_.depth(); ++l) trial_.layers[l].placement.tall_strips = cheapest_tall_strips(trial_, l);
+      for (int l = 0; l < depth(); ++l) trial_.layers[l].placement.tall_strips = cheapest_tall_strips(trial_, l);
     keep_if_best();
     return true;
   }
@@ -195,7 +216,7 @@ class Planner {
 
   // The backward pass keeps every layer's tile, and later overwrites it with its gradient.
   bool try_storage(bool by_winner, Storage storage) {
-    const int depth = plan_.depth(), heads = by_winner ? 1 : plan_.heads;
+    const int depth = this->depth(), heads = by_winner ? 1 : plan_.heads;
     const bool swapped = storage == Storage::swapped, global = storage == Storage::global;
     const int64_t weight_bytes = int64_t{trial_.problem.packed_size} * trial_.quad_bytes();
     trial_.winners = int(place_header(!trial_.tensor_cores && weight_bytes <= kStagedWeightBytes));
@@ -229,6 +250,7 @@ class Planner {
     const auto take = [&](int64_t bytes) { return std::exchange(end, end + ceil_div<int64_t>(bytes, 256) * 256); };
     const int64_t quad = schedule.quad_bytes();
     Workspace& parts = schedule.workspace;
+    parts.fills = take(plan_.canvas.channel_fills ? plan_.canvas.channels * sizeof(double) : 0);
     parts.views = take(plan_.views.size() * sizeof(View));
     parts.layers = take(layers_.size() * sizeof(LayerInfo));
     parts.packed = take(quad * (int64_t{plan_.groups} * schedule.problem.packed_size + kFragmentSlack));
@@ -241,7 +263,7 @@ class Planner {
   const Plan& plan_;
   const Request& request_;
   const bool backward_;
-  const std::vector<LayerInfo> layers_;
+  std::vector<LayerInfo> layers_;
   Schedule trial_;
   std::optional<Schedule> best_;
 };
@@ -274,7 +296,8 @@ double count_multiplications(const Schedule& schedule) {
     for (int64_t tile = 0; tile < problem.tile_count(); ++tile) {
       const Box box =
           argmax_candidates(problem.canvas, schedule.views[view], first.layer, first.halo, problem.output_tile(tile));
-      for (const LayerInfo& info : schedule.layers) products += double(info.layer.weights()) * info.halo.of(box).area();
+      for (const LayerInfo& info : schedule.layers)
+        if (!info.layer.pools()) products += double(info.layer.weights()) * info.halo.of(box).area();
     }
   return products * double(schedule.request.batch) * problem.groups;
 }

@@ -27,15 +27,18 @@ struct Request {
 
 // Byte offsets of the parts of a workspace.
 struct Workspace {
-  int64_t views, layers, packed;
+  int64_t fills, views, layers, packed;
   int64_t argmax;             // forward: the state of the AtomicArgmax
   int64_t partials, scratch;  // backward: each worker's parameter gradients, and each block's scratch
   int64_t size;
 };
 
+constexpr int kNoTensor = -1;
+
 struct Schedule {
   Problem problem;  // without its pointers
   std::vector<LayerInfo> layers;
+  std::vector<int> tensor_of;  // per layer, its place among the weights and biases, or kNoTensor for a pooling
   std::vector<View> views;
   Request request;
   std::vector<Size> tile_outputs;  // per layer, the most outputs that one tile needs, halo included
@@ -64,7 +67,7 @@ struct Schedule {
   // Layer l's input tile at its largest: in pixels, and in quads.
   Size padded_size(int l) const {
     const Layer& layer = layers[l].layer;
-    return {layer.reads({0, tile_outputs[l].rows}).size(), layer.reads({0, tile_outputs[l].cols}).size()};
+    return {layer.input_span({0, tile_outputs[l].rows}).size(), layer.input_span({0, tile_outputs[l].cols}).size()};
   }
   double tile_size(int l) const {
     const Size size = padded_size(l);

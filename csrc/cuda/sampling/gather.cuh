@@ -4,11 +4,25 @@
 #include "cuda/layout/tile.h"
 #include "cuda/runtime/divmod.cuh"
 #include "cuda/runtime/warps.cuh"
+#include "cuda/sampling/sample.cuh"
 
 namespace rotsym::cuda {
 
-// Each load of a warp covers a small rectangle of the canvas, which touches few cache lines at any angle.
-// For the FMA engine, a channel that is alone in its quad is broadcast over it.
+// A quad with this many channels, as the engine reads it. For the FMA engine, a lone channel is broadcast over it.
+template <class Engine, class T>
+__device__ __forceinline__ Quad<T> as_operand(Quad<T> pixel, int channels) {
+#pragma unroll
+  for (int c = 0; c < kQuad; ++c)
+    if (c < channels) {
+      pixel.v[c] = Engine::to_operand(pixel.v[c]);
+    } else if (channels == 1 && !Engine::kTensorCores) {
+      pixel.v[c] = pixel.v[0];
+    }
+  return pixel;
+}
+
+// Nearest pixels, under one fill or the edge. Each load of a warp covers a small rectangle of the canvas, which touches
+// few cache lines at any angle.
 template <class Engine, int Channels, class T>
 __device__ void gather_plane(const Canvas& canvas, const View& view, const T* image, const Tile& tile, Quad<T>* plane) {
   const int rows = tile.valid.rows.size(), cols = tile.valid.cols.size(), pitch = tile.pitch;
@@ -36,15 +50,28 @@ __device__ void gather_plane(const Canvas& canvas, const View& view, const T* im
     const int rows_left = int(col) < cols ? rows - row : 0;
     Quad<T>* target = plane + row * pitch + col;
 #pragma unroll
-    for (int p = 0; p < kGatherDepth; ++p) {
+    for (int p = 0; p < kGatherDepth; ++p)
+      if (p * kGatherRows < rows_left) target[p * kGatherRows * pitch] = as_operand<Engine>(pixels[p], Channels);
+  }
+}
+
+// Any interpolation and fill. A thread takes one pixel.
+template <class Engine, class T>
+__device__ void gather_samples(const Canvas& canvas, const View& view, const T* image, const Tile& tile,
+                               Quad<T>* plane) {
+#pragma unroll 1
+  for (int pixel = threadIdx.x; pixel < tile.valid.area(); pixel += blockDim.x) {
+    const auto [row, col] = divmod(pixel, tile.valid_cols);
+    const Sample<T> sample(canvas, view, Frame::kImage, row, col);
+    Quad<T>* target = plane + row * tile.pitch + col;
+#pragma unroll 1
+    for (int first = 0; first < canvas.channels; first += kQuad, target += tile.plane) {
+      Quad<T> values = {};
 #pragma unroll
       for (int c = 0; c < kQuad; ++c)
-        if (c < Channels) {
-          pixels[p].v[c] = Engine::to_operand(pixels[p].v[c]);
-        } else if (Channels == 1 && !Engine::kTensorCores) {
-          pixels[p].v[c] = pixels[p].v[0];
-        }
-      if (p * kGatherRows < rows_left) target[p * kGatherRows * pitch] = pixels[p];
+        if (first + c < canvas.channels)
+          values.v[c] = sample.read(image + (first + c) * canvas.plane(), canvas.fill_of(first + c));
+      *target = as_operand<Engine>(values, canvas.channels - first);
     }
   }
 }
@@ -53,6 +80,8 @@ template <class Engine, class T>
 __device__ void gather(const Canvas& canvas, const ImageSource source, const Tile& tile, Quad<T>* arena) {
   const T* image = static_cast<const T*>(source.image);
   Quad<T>* plane = arena + tile.valid_origin;
+  if (canvas.bilinear || canvas.channel_fills || canvas.boundary == Boundary::kReflect)
+    return gather_samples<Engine>(canvas, source.view, image, tile, plane);
   int channels = canvas.channels;
 #pragma unroll 1
   for (; channels >= kQuad; channels -= kQuad, image += kQuad * canvas.plane(), plane += tile.plane)

@@ -4,6 +4,7 @@
 #include "cuda/conv/tile_index.cuh"
 #include "cuda/layout/arena.cuh"
 #include "cuda/layout/backward_params.h"
+#include "cuda/sampling/sample.cuh"
 
 namespace rotsym::cuda {
 
@@ -13,20 +14,12 @@ __device__ void scatter(const BackwardParams& p, const Job& job, const Tile& til
   const View view = source_in(arena).view;
   for (int pixel = threadIdx.x; pixel < tile.valid.area(); pixel += blockDim.x) {
     const auto [row, col] = divmod(pixel, tile.valid_cols);
-    const int source = canvas.source(view, row, col);
-    if (source < 0) continue;
+    const Sample<T> sample(canvas, view, Frame::kImage, row, col);
     for (int channel = 0; channel < canvas.channels; ++channel) {
       const T value = arena[valid_offset(tile, pixel) + channel / kQuad * tile.plane].v[channel % kQuad];
-      const int64_t offset = (job.image * canvas.channels + channel) * canvas.plane() + source;
-      if (value == 0) continue;
-      if (p.terms.values) {
-        const int64_t term =
-            ((job.number * p.problem.groups + job.group) * canvas.channels + channel) * p.canvas_tile_area + pixel;
-        static_cast<T*>(p.terms.values)[term] = value;
-        p.terms.offsets[term] = offset;
-      } else {
-        atomicAdd(static_cast<T*>(p.image_grad) + offset, value);
-      }
+      const int64_t plane = (job.number * p.problem.groups + job.group) * canvas.channels + channel;
+      sample.add(value, (job.image * canvas.channels + channel) * canvas.plane(), plane * p.canvas_tile_area + pixel,
+                 p.image_grad);
     }
   }
 }

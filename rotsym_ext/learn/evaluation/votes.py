@@ -51,5 +51,3 @@ def choose_rows(targets: np.ndarray, needed: np.ndarray, limit: int, rng: np.ran
         turns[targets == label] = rng.permutation(np.count_nonzero(targets == label))
     turns[needed] = -1
     return np.sort(np.argsort(turns, kind="stable")[: max(limit, len(needed))])
-
-

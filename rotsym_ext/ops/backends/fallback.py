@@ -1,6 +1,6 @@
 """The registered ops by the reference, for a GPU without kernels. It takes and gives what the other back ends do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -33,21 +33,26 @@ def score_maps(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -
     return narrowed(maps, inputs[0].dtype).contiguous()
 
 
+def pull_back(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], needed: Sequence[bool], grad: Tensor
+) -> tuple[Tensor, ...]:
+    """The gradients of the inputs that are `needed`. torch.func also works below autograd, where ops run."""
+
+    def of_chosen(*chosen: Tensor) -> Tensor:
+        rest = iter(chosen)
+        return function(*[next(rest) if need else tensor for tensor, need in zip(inputs, needed, strict=True)])
+
+    chosen = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+    return torch.func.vjp(of_chosen, *chosen)[1](grad) if chosen else ()
+
+
 def gradients(
     grad: Tensor, indices: Tensor | None, inputs: Sequence[Tensor], needed: Sequence[bool], options: Options
 ) -> tuple[Tensor, ...]:
-    """For the inputs that are `needed`, at known winners or else at every score.
-
-    torch.func also works below autograd, where ops run.
-    """
-
-    def values(*chosen: Tensor) -> Tensor:
-        rest = iter(chosen)
-        merged = [next(rest) if need else tensor for tensor, need in zip(inputs, needed, strict=True)]
-        return reference.scores(merged, options) if indices is None else reference.values_at(merged, indices, options)
-
-    chosen = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-    return torch.func.vjp(values, *chosen)[1](grad) if chosen else ()
+    """At known winners, or else at every score."""
+    if indices is None:
+        return pull_back(lambda *tensors: reference.scores(tensors, options), inputs, needed, grad)
+    return pull_back(lambda *tensors: reference.values_at(tensors, indices, options), inputs, needed, grad)
 
 
 def backward(
