@@ -37,8 +37,9 @@ __device__ __forceinline__ T window_max(const Quad<T> (&values)[kWindow], int c,
   return best;
 }
 
+// Inlined, it would make the tensor-core kernel spill registers.
 template <class Engine, class T>
-__device__ void pool(const Tile& in, const Tile& out, Quad<T>* arena) {
+__device__ ROTSYM_NOINLINE void pool(const Tile& in, const Tile& out, Quad<T>* arena) {
   const bool average = in.layer.pool == Pool::kAverage;
   for_each_window(in, out, arena, [&](Quad<T>* const(&window)[kWindow], Quad<T>& target) {
     const Quad<T> values[kWindow] = {*window[0], *window[1], *window[2], *window[3]};

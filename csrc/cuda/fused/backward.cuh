@@ -64,7 +64,7 @@ __device__ __forceinline__ void run_job(const BackwardParams& p, const Job& foun
       cp_async_wait_all();
       __syncthreads();
     }
-    if (tiles[l].layer.pools()) {
+    if (l > 0 && tiles[l].layer.pools()) {
       pool_backward<Engine>(tiles[l], tiles[l + 1], arena);
       continue;
     }

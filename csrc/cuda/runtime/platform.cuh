@@ -10,6 +10,8 @@
 
 #include "cuda/runtime/device.h"
 
+#define ROTSYM_NOINLINE __noinline__
+
 namespace rotsym::cuda {
 
 inline void check(cudaError_t status, const char* action) {

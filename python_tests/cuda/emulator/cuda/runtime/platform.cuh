@@ -13,6 +13,7 @@
 #define __host__
 #define __device__
 #define __global__
+#define ROTSYM_NOINLINE
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
