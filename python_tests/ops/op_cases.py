@@ -1,6 +1,5 @@
 """Seeded calls of the fused op, and their comparison with the reference in float64."""
 
-import os
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -92,14 +91,13 @@ def random_case(seed, budget=2e7):
             "fill": rng.choice([0.0, 0.0, 1.0, -2.0, "edge"]),
         }
         layers = {"strides": strides}
-        draw = os.environ.get("ROTSYM_DRAW", "slopes,pools,bilinear,fills")  # SCAFFOLD
-        if rng.random() < 0.35 and "bilinear" in draw:
+        if rng.random() < 0.35:
             views["interpolation"] = "bilinear"
-        if rng.random() < 0.3 and "fills" in draw:
+        if rng.random() < 0.3:
             views["fill"] = rng.choice(["reflect", [float(rng.randint(-2, 2)) for _ in range(shape[1])]])
-        if rng.random() < 0.35 and "slopes" in draw:
+        if rng.random() < 0.35:
             layers["slopes"] = tuple(rng.choice([0, 0.125, 0.5, 1]) for _ in range(depth))
-        if rng.random() < 0.4 and "pools" in draw:
+        if rng.random() < 0.4:
             layers["pools"] = tuple(rng.choice([None, "max", "max", "avg"]) for _ in range(depth))
         parsed = parse_views(**views)
         rows, cols = canvas_size(height, width, parsed)

@@ -1,8 +1,6 @@
 """The public functions, and the choice between the kernels and plain PyTorch."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -12,7 +10,7 @@ from . import autograd, reference
 from .backends import KERNELS, has_kernels
 from .checks import check_tensors, join_inputs
 from .library import FUSED, MAPS, ROTATE
-from .options import Angles, Fill, Options, Views, as_arguments, parse_options, parse_views
+from .options import Angles, Fill, Options, as_arguments, parse_options, parse_views
 from .reference import Maxima
 from .torch_internals import in_forward_mode, in_func_transform
 
@@ -32,16 +30,6 @@ def needs_plain_torch(device: torch.device) -> bool:
     elif torch.jit.is_tracing() or in_forward_mode():
         return True
     return not has_kernels(device)
-
-
-def _not_ready(views: Views, options: Options | None = None, maps: bool = False) -> bool:  # SCAFFOLD
-    used = {"bilinear": views.bilinear, "fills": views.reflect or bool(views.channel_fills), "maps": maps}
-    if options:
-        used.update(slopes=any(options.slopes), pools=any(options.pools))
-    return any(wanted and name not in _READY for name, wanted in used.items())
-
-
-_READY = os.environ.get("ROTSYM_READY", "") + Path("/tmp/board/ready").read_text()  # SCAFFOLD
 
 
 def rotate(
@@ -66,7 +54,7 @@ def rotate(
     if not isinstance(images, Tensor):
         raise TypeError(f"images must be a tensor, got {type(images).__name__}")
     views = parse_views(angles, flip, expand, fill, interpolation)
-    if needs_plain_torch(images.device) or _not_ready(views):
+    if needs_plain_torch(images.device):
         check_tensors([images])
         return reference.turn(images, views)
     return ROTATE(images, *views) if torch.compiler.is_compiling() else autograd.rotate(views, images)
@@ -151,7 +139,7 @@ def _in_float32(run: Callable[[list[Tensor], Options], Result], inputs: list[Ten
 
 
 def _maxima(inputs: list[Tensor], options: Options) -> Maxima:
-    if needs_plain_torch(inputs[0].device) or _not_ready(options.views, options):
+    if needs_plain_torch(inputs[0].device):
         return reference.maxima(inputs, options)
     return Maxima(
         *(FUSED(inputs, *as_arguments(options)) if torch.compiler.is_compiling() else autograd.fused(options, inputs))
@@ -159,6 +147,6 @@ def _maxima(inputs: list[Tensor], options: Options) -> Maxima:
 
 
 def _scores(inputs: list[Tensor], options: Options) -> Tensor:
-    if needs_plain_torch(inputs[0].device) or _not_ready(options.views, options, True):
+    if needs_plain_torch(inputs[0].device):
         return reference.scores(inputs, options)
     return MAPS(inputs, *as_arguments(options)) if torch.compiler.is_compiling() else autograd.maps(options, inputs)
