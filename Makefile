@@ -70,7 +70,7 @@ sanitize: $(STAMPS)/extra-test $(STAMPS)/cmake
 	tar -c --exclude='*.so' --exclude=__pycache__ rotsym_ext | tar -x -C $(BUILD)-sanitize
 	PYTHONPATH=$(BUILD)-sanitize ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=100000000 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(BIN)/pytest --capture=sys $(addprefix python_tests/ops/test_,kernels.py rotate.py errors.py)
+	$(BIN)/pytest --capture=sys $(addprefix python_tests/ops/test_,kernels.py layer_options.py score_maps.py rotate.py sampling.py unrotate.py errors.py)
 
 # Builds from the source archive, repairs the wheel into dist/, and runs it in a new environment with nothing on PATH.
 wheel: $(STAMPS)/venv

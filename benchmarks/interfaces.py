@@ -137,7 +137,7 @@ def load(kind: str, count: int, contender: str) -> Job:
     """The baseline opens and resizes one file after another."""
     root = folder(kind, count)
     if contender == "ours":
-        return partial(load_labelled, root)
+        return partial(load_labelled, root, max_side=64)
 
     def read(path: Path) -> np.ndarray:
         with Image.open(path) as image:

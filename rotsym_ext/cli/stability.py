@@ -31,7 +31,7 @@ def stability(
     """Show how a model's output moves when your images are turned or deformed."""
     import numpy as np
 
-    from ..data.listing import find_images
+    from ..data.sources import find_entries
     from ..learn.model_file import load_model
     from ..studies.figures import save_figure
     from ..studies.stability import stability_report
@@ -39,15 +39,16 @@ def stability(
 
     check_figure_path(output)
     loaded = load_model(model, refittable=False, device=device)
-    files = list(find_images(paths))
-    if not files:
+    entries = find_entries(paths)
+    if not entries:
         raise ValueError("there is no image to measure on")
-    chosen = np.sort(np.random.default_rng(seed).permutation(len(files))[:limit])
-    images = loaded.preprocessing.load(files[index] for index in chosen)
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(entries))[:limit])
+    prepared = loaded.preprocessing.prepare_entries([entries[index] for index in chosen])
+    images = loaded.preprocessing.stack(prepared, len(chosen))[0]
     report = stability_report(loaded.classifier, images, angles=angles, seed=seed)
     save_figure(stability_figure(report), output)
     _print_tables(report)
-    typer.echo(f"Measured on {report.images} of {len(files)} images. Saved {output}")
+    typer.echo(f"Measured on {report.images} of {len(entries)} images. Saved {output}")
 
 
 def _print_tables(report: "StabilityReport") -> None:
