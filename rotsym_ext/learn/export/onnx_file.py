@@ -21,6 +21,7 @@ from .graph import Predictor
 from .metadata import DESCRIPTION, INPUT, OUTPUT, metadata
 
 _OPSET = 18
+_MAX_BYTES = 2 * 10**9
 _TOLERANCE = 2e-4
 _DETAILS = (2, 4, 8, 16, 32, 64)  # random values along a side, in the images on which a file is checked
 _BATCH = 8
@@ -68,10 +69,13 @@ def _generated_images(model: ImageModel) -> np.ndarray:
 
 
 def _convert(model: ImageModel, example: np.ndarray) -> bytes:
+    predictor = Predictor(model.classifier).eval()
+    if (size := sum(tensor.nbytes for tensor in predictor.parameters())) > _MAX_BYTES:
+        raise ValueError(f"this model of {size / 1e9:.1f} GB cannot be exported, as one ONNX file holds 2 GB")
     with _quietly():
         try:
             program: Any = torch.onnx.export(
-                Predictor(model.classifier).eval(),
+                predictor,
                 (torch.from_numpy(example),),
                 input_names=[INPUT],
                 output_names=[OUTPUT],
