@@ -21,6 +21,7 @@ import rotsym_ext as rs
 from rotsym_ext.ops.checks import split_inputs
 
 ANGLES = 8
+WARM_UP = 4  # rounds, until the allocator reuses memory that is already mapped
 SHAPES = [(32, 3, 64, 64), (1, 3, 2048, 2048)]
 
 Function = Callable[..., Tensor]
@@ -80,12 +81,12 @@ def compare(name: str, inputs: Sequence[Tensor], ours: Function, baseline: Funct
     cells = []
     for grad in (None, torch.randn_like(ours(*inputs))):
         times: list[list[float]] = [[], []]
-        while len(times[0]) < 3 or sum(sum(each[1:]) for each in times) < seconds:
+        while len(times[0]) < WARM_UP + 3 or sum(sum(each[WARM_UP:]) for each in times) < seconds:
             for run, each in zip((ours, baseline), times, strict=True):
                 start = clock()
                 step(run, inputs, grad)
                 each.append(clock() - start)
-        own, other = (statistics.median(each[1:]) for each in times)
+        own, other = (statistics.median(each[WARM_UP:]) for each in times)
         cells.append((f"{1e3 * own:.4g}", f"{1e3 * other:.4g}", f"{other / own:.2f}"))
     print(f"| {name} | {' | '.join(' / '.join(column) for column in zip(*cells, strict=True))} |", flush=True)
 

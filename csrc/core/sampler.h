@@ -73,7 +73,7 @@ struct Canvas {
 
   // The offset in an image plane of the nearest pixel, or -1 for the fill. This is `Sampler::source` for scalar loops,
   // where a branch is cheaper than applying the boundary rule to every pixel.
-  ROTSYM_SHARED int source(const View& view, int row, int col) const {
+  ROTSYM_SHARED __attribute__((always_inline)) int source(const View& view, int row, int col) const {
     int i = view.row.at(row, col), j = view.col.at(row, col);
     if (static_cast<unsigned>(i) >= static_cast<unsigned>(image_rows) ||
         static_cast<unsigned>(j) >= static_cast<unsigned>(image_cols)) {
@@ -102,7 +102,7 @@ struct Canvas {
   ROTSYM_SHARED Span centred_on(const View& view, int row) const { return inside(view, row, false); }
 
  private:
-  ROTSYM_SHARED int folded(int tap, int size) const {
+  ROTSYM_SHARED __attribute__((always_inline)) int folded(int tap, int size) const {
     if (boundary == Boundary::kEdge) return SourceAxis(size).pixel<Boundary::kEdge>(tap);
     return SourceAxis(size).pixel<Boundary::kReflect>(tap);
   }

@@ -52,7 +52,7 @@ def parse_size(size: Any) -> tuple[int, int]:
     height, width = [
         side if type(side) in (int, torch.SymInt, Tensor) else whole_number("a side of size", side, 1) for side in size
     ]
-    return height, width  # type: ignore[return-value]
+    return height, width
 
 
 def check_all_views(maps: Tensor, views: Views) -> None:
