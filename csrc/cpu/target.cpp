@@ -18,7 +18,7 @@ CpuEstimate estimate_in_layout(const Plan& plan, const Arguments& arguments, boo
   if (!backward) return estimate_of(plan, ForwardSchedule(plan, arguments.batch, 1).cost_terms());
   if (plan.output == Output::kMaps) return estimate_of(plan, MapsTiling(plan, arguments).cost_terms());
   const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, Threads{nullptr, 1});
-  return estimate_of(plan, BackwardTiling(plan, winners).cost_terms());
+  return estimate_of(plan, BackwardTiling(plan, arguments, winners).cost_terms());
 }
 
 static ForwardReport run_forward(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule,
@@ -42,7 +42,7 @@ std::optional<ForwardReport> forward_within(double cost, const Plan& plan, const
 
 bool backward_within(double cost, const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners,
                      const Threads& threads) {
-  const BackwardTiling tiling(plan, winners);
+  const BackwardTiling tiling(plan, arguments, winners);
   if (tiling.cost() >= cost) return false;
   run_backward<ArgmaxGradient>(plan, arguments, tiling, threads);
   return true;
@@ -101,7 +101,7 @@ static void backward(const Plan& plan, const Arguments& arguments, const Threads
   // An empty batch has no winners either, and so gradients of zero.
   if (plan.output == Output::kMaps && arguments.batch > 0) return maps_backward(plan, arguments, threads);
   const std::vector<Winner> winners = collect_winners<Real>(plan, arguments, threads);
-  const BackwardTiling tiling(plan, winners);
+  const BackwardTiling tiling(plan, arguments, winners);
   if (ROTSYM_TWIN::backward_within(cost_to_beat(tiling.cost()), plan, arguments, winners, threads)) return;
   run_backward<ArgmaxGradient>(plan, arguments, tiling, threads);
 }

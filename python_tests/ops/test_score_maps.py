@@ -4,6 +4,7 @@ import itertools
 import zlib
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -107,6 +108,56 @@ def test_any_choice_of_gradients(back_end, algorithm):
             maps = case.fused_maps(*leaves)
             grads = torch.autograd.grad(maps, list(itertools.compress(leaves, needed)), noise_like(maps))
         assert_close(list(grads), list(itertools.compress(expected, needed)))
+
+
+@pytest.mark.parametrize("tiles", ["cheapest", "sparse_boxes", "sparse_bands"])
+@pytest.mark.parametrize("back_end", CPU_BACK_ENDS)
+def test_a_frozen_identity_readout_under_either_output(back_end, tiles, examples):
+    """As wrappers pass it. Small integers make every sum exact, and many ties within the pooling windows."""
+
+    def results(output, inputs):
+        return both_passes(lambda leaves: output([*inputs[:first], *leaves, inputs[-1]]), inputs[first:-1])
+
+    for number in examples(10):
+        case, first = random_case(zlib.crc32(f"{back_end} {tiles} {number}".encode()), budget=3e6), number % 2
+        integers = number % 3 == 0 and "interpolation" not in case.options
+        inputs = with_identity(case, case.inputs(torch.float64, integers=integers))
+        with running_on(back_end, tiles, winograd=number % 3 == 1):
+            indices = case.fused(*inputs).indices
+            maxima = results(lambda x, case=case: case.fused(*x).values, inputs)
+            maps = results(lambda x, case=case: case.fused_maps(*x), inputs)
+        assert_close(maxima, results(partial(case.scores_at, indices=indices), inputs), msg=str(case))
+        assert_close(maps, results(case.score_maps, inputs), msg=str(case))
+
+
+@pytest.mark.parametrize("back_end", LAYOUTS)
+def test_scores_too_many_for_the_cache(back_end):
+    case = Case((2, 1, 64, 320), (2,), (3,), 27, {"angles": 8, "expand": False})
+    inputs = case.inputs()
+    with running_on(back_end):
+        assert_close(case.fused_maps(*inputs), case.score_maps(inputs))
+
+
+@pytest.mark.parametrize("back_end", LAYOUTS)
+def test_the_gradient_of_a_mean_over_a_large_map_stays_exact(back_end):
+    case = Case((1, 1, 500, 500), (1,), (1,), 1, {"angles": 1, "slopes": 1})
+    images, weight, bias, _ = case.inputs()
+    with running_on(back_end):
+        mean = case.fused_maps(images, weight, bias.requires_grad_(), torch.eye(1)).mean()
+        assert_close(torch.autograd.grad(mean, bias)[0], torch.ones(1), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("back_end", LAYOUTS)
+def test_a_nan_in_the_gradient_spreads_no_further_with_frozen_weights(back_end):
+    case = Case((1, 2, 12, 30), (3,), (3,), 3, {"angles": 1, "expand": False, "slopes": 0.5})
+    images, *frozen = with_identity(case, case.inputs())
+    grad = torch.ones(1, 1, 3, 12, 30)
+    grad[0, 0, 1, 5, 14] = float("nan")
+    with forced(back_end, "winograd"):
+        results = both_passes(lambda leaves: case.fused_maps(*leaves, *frozen), [images], grad)
+    assert_close(
+        results, both_passes(lambda leaves: case.score_maps([*leaves, *frozen]), [images], grad), equal_nan=True
+    )
 
 
 def test_an_empty_batch_has_gradients_of_zero():

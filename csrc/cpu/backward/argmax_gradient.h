@@ -1,9 +1,11 @@
 // The gradient source of ArgmaxOutput. It is sparse: one pixel of the scores for each result.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "cpu/backward/backprop.h"
+#include "cpu/backward/selected_channels.h"
 #include "cpu/planner/backward_tiling.h"
 
 namespace rotsym::ROTSYM_TARGET {
@@ -29,7 +31,7 @@ class ReadoutBackward {
       std::fill_n(grads, kLanes * pitch_, Real{0});
     }
     for (; winner != end; ++winner) {
-      add_scaled(winner->grad, values + winner->lane * pitch_, channels_, sums_ + winner->head * channels_);
+      if (sums_) add_scaled(winner->grad, values + winner->lane * pitch_, channels_, sums_ + winner->head * channels_);
       add_scaled(winner->grad, weights_ + winner->head * channels_, channels_, grads + winner->lane * pitch_);
     }
     if constexpr (kLanes > 1)
@@ -63,7 +65,8 @@ class ArgmaxGradient {
         next_(lane_winners.data()),
         end_(next_ + lane_winners.size()),
         zeroed_(bundle.tiles[top_].valid.rows.begin) {
-    if (!sparse_) return;
+    if (tiling.selects_channels()) selected_.emplace(plan, bundle, network, lane_winners, scratch);
+    if (!sparse_ || selected_) return;
     const int64_t pixels = std::count_if(next_, end_, [](const LaneWinner& winner) { return winner.first_at_pixel; });
     const int rows = bundle.tiles.back().valid.rows.size();
     band_ = static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(int64_t{rows} * kWantedSlots * kLanes, pixels), rows));
@@ -81,6 +84,7 @@ class ArgmaxGradient {
   int lead() const { return sparse_ ? layer_.input_span({0, band_}).size() - 1 : 0; }
 
   void row(int y, RowPipeline& pipeline, const RowBuffer& grad) {
+    if (selected_) return selected_->row(y, pipeline, grad);
     reach(y + 1, pipeline, grad);
     if (sparse_) {
       while (next_ != end_ && next_->row < layer_.output_span({y, y + 1}).end) {
@@ -97,6 +101,7 @@ class ArgmaxGradient {
   }
 
   void finish() {
+    if (selected_) return selected_->finish();
     if (!sparse_) return;
     flush_wgrad();
     epilogue_.add_bias_gradient(network_.bias_sums[top_]);
@@ -104,7 +109,7 @@ class ArgmaxGradient {
 
   // The scores count as a single channel.
   std::vector<double> squares(int l) const {
-    if (sparse_ && l == top_ + 1) return epilogue_.squares();
+    if (sparse_ && l == top_ + 1) return selected_ ? selected_->squares() : epilogue_.squares();
     double total = 0;
     for (const LaneWinner& winner : lane_winners_) total += static_cast<double>(winner.grad) * winner.grad;
     return {total};
@@ -226,6 +231,7 @@ class ArgmaxGradient {
   RowBuffer pooled_;  // a row each for one slot's pooled pixel, its gradient and its corners
   EpilogueBackward epilogue_;
   std::vector<LaneWinner> in_slot_;
+  std::optional<SelectedChannels> selected_;  // which then does all the work
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

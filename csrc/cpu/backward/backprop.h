@@ -27,6 +27,8 @@ struct BackwardLayers {
   Interrupt* interrupt;  // or null
   // Per layer. `weight_sums` ends with the readout's, and is null for a layer whose weights are frozen.
   std::vector<Real*> weight_sums, bias_sums;
+  // The last layer's parameters, if the tiling selects channels. The kernels are [output][ky][kx][input].
+  const Real *kernels = nullptr, *last_bias = nullptr;
 };
 
 template <class Source>
@@ -171,7 +173,10 @@ class Backprop {
     // 2. Back through the zero padding, which a ReLU's zeros would stop by themselves, and the pooling. A maximum is
     // one of its window's activations, so there the epilogue's backward comes first, on a quarter of the pixels.
     const Layer& layer = plan_.layers[l - 1];
-    pipeline_.advance(l, y + 1);
+    if (l == top_ && layer.slope == 1 && layer.pool != Pool::kMax)  // a linear layer's gradient needs only its input
+      pipeline_.advance(l - 1, std::min(layer.input_span({y, y + 1}).end, valid(l - 1).rows.end));
+    else
+      pipeline_.advance(l, y + 1);
     if (!bundle_.aligned && (layer.slope > 0 || layer.pools()))
       bundle_.tiles[l].zero_padding(y, cols, grad.at(y, cols.begin));
     if (layer.pool == Pool::kMax) state.epilogue.row(pipeline_.pixels(l), grad, y, cols);
@@ -191,7 +196,7 @@ class Backprop {
     // 3. The epilogue's backward, and Winograd's transform.
     if (layer.pool != Pool::kMax) state.epilogue.row(pipeline_.unpooled(l), grad, y, cols);
     if (state.producer) {
-      if (l > direct_depth_) guard_->inspect(pipeline_, l, y, cols);
+      if (l > direct_depth_ && layer.slope < 1) guard_->inspect(pipeline_, l, y, cols);
       grad.zero(y, {cols.end, grad.cols.end});
       state.producer->transform_gradient(grad.at(y, cols.begin), state.tiles, state.dy, y);
     }

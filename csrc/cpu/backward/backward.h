@@ -28,7 +28,7 @@ class Backward {
         winograd_(plan, tiling.typical(), winograd ? plan.depth() - tiling.sparse() : 0),
         packed_(plan, arguments.inputs, threads_,
                 [&](int l) {
-                  const bool direct = l < plan.depth() ? !winograd_[l] : dense();
+                  const bool direct = l < plan.depth() ? !winograd_[l] : plan.output == Output::kMaps;
                   return PackedLayer::Formats{direct, winograd_[l], l >= lowest_, winograd_.any};
                 }),
         bound_(plan, packed_) {
@@ -38,7 +38,8 @@ class Backward {
         weights = winograd_[l] ? packed_[0][l].winograd_backward->wgrad_size() : plan.layers[l].weights();
       offsets_.push_back(offsets_.back() + plan.layers[l].outputs + weights);
     }
-    offsets_.push_back(offsets_.back() + plan.readout().weights());
+    offsets_.push_back(offsets_.back() + (grads_.readout ? plan.readout().weights() : 0));
+    if (tiling.selects_channels()) list_last_kernels();
   }
 
   // Returns false if Winograd's method was not exact enough, in which case the gradients are unfinished.
@@ -113,8 +114,15 @@ class Backward {
     });
   }
 
-  // Whether every score has a gradient, so that the readout is differentiated as a layer is.
-  bool dense() const { return plan_.output == Output::kMaps; }
+  void list_last_kernels() {
+    for (int group = 0; group < plan_.groups; ++group) {
+      Scratch scratch;
+      const Matrices hwio = LayerTensors(plan_, arguments_.inputs, group, plan_.depth() - 1).to_hwio(scratch);
+      const Matrices ohwi = Matrices(1, hwio.count * hwio.rows, hwio.cols, hwio.data).transposed(scratch, 0, 1);
+      last_kernels_.insert(last_kernels_.end(), ohwi.data, ohwi.data + ohwi.size());
+    }
+    last_kernels_.resize(last_kernels_.size() + kWidth);
+  }
 
   // The first map whose gradient is needed; frozen layers before it cost nothing.
   int lowest_map() const {
@@ -144,7 +152,11 @@ class Backward {
       network.bias_sums.push_back(sums + offsets_[l]);
       network.weight_sums.push_back(grads_.weights[l] ? sums + offsets_[l] + plan_.layers[l].outputs : nullptr);
     }
-    network.weight_sums.push_back(grads_.readout || !dense() ? sums + offsets_[plan_.depth()] : nullptr);
+    network.weight_sums.push_back(grads_.readout ? sums + offsets_[plan_.depth()] : nullptr);
+    if (!last_kernels_.empty()) {
+      network.kernels = last_kernels_.data() + group * plan_.layers.back().weights();
+      network.last_bias = LayerTensors(plan_, arguments_.inputs, group, plan_.depth() - 1).bias;
+    }
     return network;
   }
 
@@ -173,6 +185,7 @@ class Backward {
   const WinogradLayers winograd_;
   const PackedWeights packed_;
   const ErrorBound bound_;
+  std::vector<Real> last_kernels_;     // of all groups; see BackwardLayers::kernels
   std::vector<ptrdiff_t> offsets_{0};  // in one group's sums: each layer's bias then weights, and last the readout
 };
 

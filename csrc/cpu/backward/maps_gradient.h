@@ -21,6 +21,7 @@ class MapsTiling {
   double cost() const { return schedule_.cost(); }
   BundleShape typical() const { return schedule_.typical(); }
   bool sparse() const { return false; }
+  bool selects_channels() const { return false; }
   std::vector<CostTerm> cost_terms() const { return schedule_.cost_terms(); }
 
   // Places bundle `index`, finds its scores' gradient, and returns its group.
@@ -80,8 +81,8 @@ class MapsGradient {
       grad.zero(y, tile_.cols);
     // 2. wgrad, once a band of rows is complete. With the two sides swapped, it sums as [head][channel].
     if (!sums_) return;
-    if (y + 1 < std::min(next_summed_ + band_, tile_.rows.end)) return;
     pipeline.advance(top_, y + 1);
+    if (y + 1 < std::min(next_summed_ + band_, tile_.rows.end)) return;
     const Span rows{std::exchange(next_summed_, y + 1), y + 1};
     Layer swapped = readout_;
     std::swap(swapped.inputs, swapped.outputs);

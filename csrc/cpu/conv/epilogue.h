@@ -42,6 +42,8 @@ class Epilogue {
   ROTSYM_INLINE void with_backward(Body body) const {
     if (is_relu())
       body([](Register value, Register grad) ROTSYM_INLINED { return value <= 0 ? Register{} : grad; });
+    else if (slope_ == 1)
+      body([](Register, Register grad) ROTSYM_INLINED { return grad; });
     else
       body([slope = slope_](Register value, Register grad) ROTSYM_INLINED { return value > 0 ? grad : slope * grad; });
   }
@@ -93,14 +95,15 @@ class EpilogueBackward {
                         [=](ptrdiff_t, ptrdiff_t i, auto store) ROTSYM_INLINED { store(grads + i, backward(i)); });
     // 2. The reduction over pixels.
     for (ptrdiff_t c = 0; c < channels; c += kPerRegister) {
-      Register total = load(sums_ + c), squares = load(squares_ + c);
+      // A row is summed by itself, or a large tile's rounding would grow with its area.
+      Register total{}, squares = load(squares_ + c);
       for (ptrdiff_t i = c; i < end; i += channels) {
         const Register value = kLanes > 1 ? backward(i) : load(grads + i);
         if constexpr (kLanes > 1) StoreFull()(grads + i, value);
         total += value;
         squares += value * value;
       }
-      StoreFull()(sums_ + c, total);
+      StoreFull()(sums_ + c, load(sums_ + c) + total);
       StoreFull()(squares_ + c, squares);
     }
   }

@@ -317,7 +317,7 @@ class GradientError {
 
   // Given the finished gradient of the layer's weights, if there is one.
   bool passes(const LayerTensors& grad) const {
-    if (doubtful_ > kChance * relus_) return false;
+    if (doubtful_ > kChance * relus_ || !std::isfinite(weights_)) return false;
     const auto within = [this](double error, double norm) {
       return std::isfinite(norm) && kRounding * std::sqrt(error) <= tolerance_ * std::sqrt(norm);
     };

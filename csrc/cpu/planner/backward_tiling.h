@@ -2,10 +2,12 @@
 // their receptive fields would add up to more, the bounding box of a view's winners.
 #pragma once
 
+#include <cmath>
 #include <numeric>
 #include <tuple>
 #include <vector>
 
+#include "cpu/conv/identity.h"
 #include "cpu/planner/cost.h"
 #include "cpu/planner/overrides.h"
 #include "cpu/planner/winners.h"
@@ -24,7 +26,8 @@ struct LaneWinner {
 class BackwardTiling {
  public:
   // No choice here depends on the number of threads.
-  BackwardTiling(const Plan& plan, const std::vector<Winner>& winners) : plan_(plan), winners_(winners) {
+  BackwardTiling(const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners)
+      : plan_(plan), winners_(winners), may_select_(reads_single_channels(arguments)) {
     const BackwardTiles forced = winners.empty() ? BackwardTiles::kByWinner : cpu_overrides.backward_tiles;
     if (forced > BackwardTiles::kByWinner) {
       best_ = boxes(forced == BackwardTiles::kSparseBands ? kMostBands : 1);
@@ -43,6 +46,8 @@ class BackwardTiling {
   const BundleShape& typical() const { return best_.typical; }
   // Whether the last layer runs only at the winners.
   bool sparse() const { return best_.sparse; }
+  // Whether it also runs only for each winner's own channel.
+  bool selects_channels() const { return sparse() && may_select_; }
 
   std::vector<CostTerm> cost_terms() const {
     if (typical().scattered) return {{static_cast<double>(bundles()), typical()}};
@@ -97,6 +102,15 @@ class BackwardTiling {
 
     int64_t bundles() const { return static_cast<int64_t>(starts.size()) - 1; }
   };
+
+  // Under an identity readout, unless that needs a gradient, or its zeros would spread one that is not finite.
+  bool reads_single_channels(const Arguments& arguments) const {
+    if (!arguments.inputs.readout || arguments.grads.readout || plan_.heads != plan_.layers.back().outputs)
+      return false;
+    for (int group = 0; group < plan_.groups; ++group)
+      if (!starts_with_identity(LayerTensors(plan_, arguments.inputs, group, plan_.depth()))) return false;
+    return std::all_of(winners_.begin(), winners_.end(), [](const Winner& at) { return std::isfinite(at.grad); });
+  }
 
   // The cost of `bundles` bundles, rounded up to full rounds of the threads.
   static double elapsed(double each, int64_t bundles) {
@@ -204,7 +218,8 @@ class BackwardTiling {
     Size sides{0, 0};
     for_each_sample(choice, [&](const BundleShape& shape, double pixels) {
       total += shape.cost_of_one(plan_);
-      saved += shape.saved_at_winners(plan_, pixels);
+      const double winners = static_cast<double>(winners_.size()) / static_cast<double>(bundles);
+      saved += may_select_ ? shape.saved_by_selection(plan_, winners) : shape.saved_at_winners(plan_, pixels);
       sides = {sides.rows + shape.tile.rows, sides.cols + shape.tile.cols};
     });
     typical.tile = {ceil_div<int>(sides.rows, samples), ceil_div<int>(sides.cols, samples)};
@@ -214,6 +229,7 @@ class BackwardTiling {
 
   const Plan& plan_;
   const std::vector<Winner>& winners_;
+  const bool may_select_;
   Choice best_;
 };
 

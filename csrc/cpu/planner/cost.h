@@ -171,9 +171,24 @@ struct BundleShape {
     const Size slots{1, static_cast<int>(by_layout(c->patch_idle_lanes * pixels / kLanes + 1, pixels))};
     const double per_value = by_layout(c->patch_value_many, c->patch_register_one / kWidth);
     const double copies = per_value * pixels * last.inputs * last.kernel * last.kernel * last.window() * last.window();
-    return LayerCost(*c, last, plan.input_tile(plan.depth() - 1, tile), tile, pass, last.pool == Pool::kMax)
-               .by(algorithm, count) -
+    return last_layer_cost(plan) -
            LayerCost(*c, last, {last.input_span({0, 1}).size(), 0}, slots, pass).by(Algorithm::kDirect, count) - copies;
+  }
+
+  // The same, where it runs for the channel of each of so many `winners` alone. Each multiply-add then loads its
+  // operands.
+  double saved_by_selection(const Plan& plan, double winners) const {
+    const Layer& last = plan.layers.back();
+    const double registers = last.kernel * ceil_div(last.kernel * last.inputs, kWidth);
+    const double per_winner = (last.window() * last.window() + 2) * (c->gemm_call + c->gemm_accumulator * registers);
+    const double sums = c->wgrad_register_one * static_cast<double>(last.weights()) / kWidth;
+    return last_layer_cost(plan) - sums - winners * per_winner / kBackwardConvolutions;
+  }
+
+  double last_layer_cost(const Plan& plan) const {
+    const Layer& last = plan.layers.back();
+    const Size in = plan.input_tile(plan.depth() - 1, tile);
+    return LayerCost(*c, last, in, tile, pass, last.pool == Pool::kMax).by(algorithm, count);
   }
 };
 

@@ -137,6 +137,9 @@ class ForwardTiling {
     const int rows = plan.scored_rows().size(), cols = plan.scored_cols().size();
     if (aligned) lanes_per_tile_ = ceil_div(lanes_per_tile_, kLanes) * kLanes;
     tile_ = {ceil_div(rows, grid.rows), ceil_div(cols, grid.cols)};
+    // Stored tiles that share no cache line are written faster.
+    const int whole = ceil_div(tile_.cols, kLanes) * kLanes;
+    if (plan.output == Output::kMaps && cols % whole == 0) tile_.cols = whole;
     grid_ = {ceil_div(rows, tile_.rows), ceil_div(cols, tile_.cols)};
   }
 

@@ -25,16 +25,19 @@ class PlanarTile {
   // Later stores leave this lane alone.
   void drop(int lane) { owned_[lane] = {}; }
 
-  // `row` is row y of the tile, as [col][head].
-  void store(int y, const Vec* row) const {
+  // `row` is row y of the tile, as [col][head]. `streams` is for scores that no cache could hold.
+  void store(int y, const Vec* row, bool streams) const {
     for_each_block(y, [&](ptrdiff_t offset, int pixels, auto for_each_run) ROTSYM_INLINED {
       Register square[kWidth];
       ROTSYM_UNROLL for (int i = 0; i < kWidth; ++i) square[i] = load(row + offset + std::min(i, pixels - 1) * heads_);
       transpose(square);
       for_each_run([&](int i, Real* planar, Span run) ROTSYM_INLINED {
+        if (streams && run.size() == kWidth && stream(planar, square[i])) return;
+        __builtin_prefetch(planar + pitch_ + kWidth - 1, 0, 2);
         copy_short(reinterpret_cast<const Real*>(square + i) + run.begin, run.size(), planar + run.begin);
       });
     });
+    if (streams) finish_streaming();
   }
 
   // The reverse, with zeros where a lane owns nothing. `row` needs a register of slack.
@@ -42,6 +45,7 @@ class PlanarTile {
     for_each_block(y, [&](ptrdiff_t offset, int pixels, auto for_each_run) ROTSYM_INLINED {
       Register square[kWidth] = {};
       for_each_run([&](int i, const Real* planar, Span run) ROTSYM_INLINED {
+        __builtin_prefetch(planar + pitch_ + kWidth - 1, 0, 2);  // too many planes for the hardware to follow
         copy_short(planar + run.begin, run.size(), reinterpret_cast<Real*>(square + i) + run.begin);
       });
       transpose(square);
@@ -82,10 +86,7 @@ class PlanarTile {
           ROTSYM_UNROLL_BY(1) for (int i = 0; i < runs; ++i) {
             const int lane = i % kLanes;
             if (const Span run = cols[lane].shifted(-x).clipped({0, kWidth}); !run.empty()) {
-              Real* const planar = origins_[lane] + (head + i / kLanes) * plane_ + y * pitch_ + x;
-              // A row touches too many planes for the hardware to prefetch.
-              __builtin_prefetch(planar + pitch_ + kWidth - 1, 0, 2);
-              copy(i, planar, run);
+              copy(i, origins_[lane] + (head + i / kLanes) * plane_ + y * pitch_ + x, run);
             }
           }
         });

@@ -93,6 +93,20 @@ struct StoreMasked {
 #endif
 };
 
+// A non-temporal store, which does not read the cache line first. Returns false, and stores nothing, unless the
+// register fills that line. finish_streaming() orders such stores before later ones.
+#ifdef __AVX512F__
+ROTSYM_INLINE bool stream(Real* address, Register x) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof x) return false;
+  _mm512_stream_ps(reinterpret_cast<float*>(address), __m512(x));
+  return true;
+}
+ROTSYM_INLINE void finish_streaming() { _mm_sfence(); }
+#else
+ROTSYM_INLINE bool stream(Real*, Register) { return false; }
+ROTSYM_INLINE void finish_streaming() {}
+#endif
+
 // Calls body(pixel, channel, store) for each register of `pixels` x `channels`. In the one-lane layout a pixel's last
 // register may be a remainder, for which `store` is masked.
 template <class Body>
