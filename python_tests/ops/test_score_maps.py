@@ -140,7 +140,7 @@ def test_scores_too_many_for_the_cache(back_end):
 
 @pytest.mark.parametrize("back_end", LAYOUTS)
 def test_the_gradient_of_a_mean_over_a_large_map_stays_exact(back_end):
-    case = Case((1, 1, 500, 500), (1,), (1,), 1, {"angles": 1, "slopes": 1})
+    case = Case((1, 1, 500, 500), (1,), (1,), 1, {"angles": 1, "slopes": [1]})
     images, weight, bias, _ = case.inputs()
     with running_on(back_end):
         mean = case.fused_maps(images, weight, bias.requires_grad_(), torch.eye(1)).mean()
@@ -149,7 +149,7 @@ def test_the_gradient_of_a_mean_over_a_large_map_stays_exact(back_end):
 
 @pytest.mark.parametrize("back_end", LAYOUTS)
 def test_a_nan_in_the_gradient_spreads_no_further_with_frozen_weights(back_end):
-    case = Case((1, 2, 12, 30), (3,), (3,), 3, {"angles": 1, "expand": False, "slopes": 0.5})
+    case = Case((1, 2, 12, 30), (3,), (3,), 3, {"angles": 1, "expand": False, "slopes": [0.5]})
     images, *frozen = with_identity(case, case.inputs())
     grad = torch.ones(1, 1, 3, 12, 30)
     grad[0, 0, 1, 5, 14] = float("nan")
