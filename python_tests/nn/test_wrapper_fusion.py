@@ -11,7 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations, prune
-from wrapper_cases import Residual, UNet, assert_plain, block, convolutions_in, pictures, random_case, ready, small_cnn
+from wrapper_cases import (
+    Apply,
+    Residual,
+    UNet,
+    assert_plain,
+    block,
+    convolutions_in,
+    pictures,
+    random_case,
+    ready,
+    small_cnn,
+)
 
 import rotsym_ext as rs
 
@@ -278,3 +289,17 @@ def test_a_u_net_fuses_as_far_as_its_first_skip():
 def test_amax_shares_the_images_gradient_among_equal_maxima():
     wrapper = rs.nn.Invariant(net_with(lambda self, x: self.features(x).amax((2, 3))), 4)
     assert_plain(wrapper, torch.ones(1, 3, 16, 16, dtype=torch.float64, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    ("last", "gains"),
+    [(nn.Tanh(), True), (Apply(lambda x: x.view(len(x), -1)), False), (nn.BatchNorm2d(16).train(), False)],
+)
+def test_pytorch_gets_channels_last_views_where_that_changes_nothing(last, gains, monkeypatch):
+    monkeypatch.setattr(rs.nn.schedule, "_TRIAL_PIXELS", 0)
+    module = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Tanh(), nn.Conv2d(16, 16, 3), last)
+    wrapper, images, layouts = rs.nn.Invariant(module), pictures().float(), []
+    assert_plain(wrapper, images, tolerance=1e-3)
+    monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: layouts.append(x.is_contiguous()) or x)
+    assert wrapper(images).is_contiguous()
+    assert layouts[0] != gains

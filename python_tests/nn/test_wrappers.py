@@ -207,6 +207,7 @@ def test_submodules_keep_their_names_and_the_mode_is_the_modules():
         (lambda: Invariant(small_cnn())(pictures()[0]), r"\(N, C, H, W\)"),
         (lambda: Invariant(small_cnn())(pictures().byte()), "floating point"),
         (lambda: Invariant(small_cnn())(pictures(1, 3, 3, 3)), "pooling leaves no position.*4×4"),
+        (lambda: Invariant(small_cnn().train())(pictures(1, 3, 3, 3)), "pooling leaves no position in a 3×3 image"),
         (lambda: Invariant(Apply(lambda x: x[::2]))(pictures()), r"batch of 16 views.*\(8, 3, 12, 12\)"),
         (lambda: Invariant(Apply(lambda x: x.sum()))(pictures()), "returned a scalar"),
         (lambda: Invariant(Apply(lambda x: x.numpy()))(pictures()), "returned ndarray"),

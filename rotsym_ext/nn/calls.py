@@ -38,6 +38,7 @@ class Call(NamedTuple):
     per_image: tuple[bool, ...]
     views: Views
     padding: int = 0
+    channels_last: bool = False  # the layout that the module gets its views in
 
     def canvas(self) -> tuple[int, int]:
         """The size of what the module sees."""
@@ -53,7 +54,10 @@ class Call(NamedTuple):
 
     def turned(self, chunk: Chunk) -> Tensor:
         """The chunk's views as one batch."""
-        return self._turn(self.images, self.views, chunk)
+        return self.in_layout(self._turn(self.images, self.views, chunk))
+
+    def in_layout(self, maps: Tensor) -> Tensor:
+        return maps.to(memory_format=torch.channels_last) if self.channels_last else maps
 
     def arguments(self, batch: Any, chunk: Chunk) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What to call the module with, where `batch` stands for the chunk's views."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from .schedule import Schedule, winning_chunks
 
 def run_in_chunks(module: nn.Module, pooling: Pooling, schedule: Schedule) -> Any:
     job = _Job(pooling, schedule)
-    if schedule.recompute:
+    if schedule.recomputed:
         results = _Recomputed.apply(job, module, *pooling.call.tensors(), *weights_of(module))
     else:
         results = job.forward(module, pooling)
@@ -32,7 +33,6 @@ class _Job:
 
     def __init__(self, pooling: Pooling, schedule: Schedule) -> None:
         self.pooling, self.schedule = pooling, schedule
-        self.blocks = [block for blocks in schedule.blocks for block in blocks]
         self.device = pooling.call.images.device
         self.seed = int(torch.randint(2**62, (), device="cpu")) if schedule.profile.is_random else None
         kind = self.device.type
@@ -62,7 +62,9 @@ class _Job:
         # Only log-mean-exp needs its values again, and the caller may change them in place.
         kept = slice(None) if pooling.reduce == "logmeanexp" else slice(0)
         self.results = [Share(values.detach()[kept].clone(), winners) for values, winners in results]
-        return [result.values.to(like.dtype) for result, like in zip(results, leaves(self.form), strict=True)]
+        return [
+            result.values.to(like.dtype).contiguous() for result, like in zip(results, leaves(self.form), strict=True)
+        ]
 
     def backward(
         self, module: nn.Module, pooling: Pooling, grads: Sequence[Tensor | None], inputs: list[Tensor]
@@ -79,7 +81,7 @@ class _Job:
     def _next_statistics(self, module: nn.Module, pooling: Pooling) -> Statistics | None:
         """Of the first batch norm that has none yet."""
         total = None
-        for number, block in enumerate(self.blocks):
+        for number, block in enumerate(chain.from_iterable(self.schedule.blocks)):
             try:
                 self._run(module, pooling, [block], number)
             except Reached as reached:
@@ -131,7 +133,7 @@ class _Job:
 
     def _differentiated_chunks(self, grads: Sequence[Tensor | None]) -> Iterator[tuple[int, list[Block]]]:
         """Under a maximum only the winners have gradients, unless batch norm ties the views together."""
-        chunks = enumerate([block] for block in self.blocks)
+        chunks = enumerate([block] for block in self.schedule.recomputed)
         if self.pooling.reduce != "max" or self.statistics:
             return chunks
         images = self.pooling.call.images

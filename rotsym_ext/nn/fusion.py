@@ -119,11 +119,17 @@ def _run_fused(program: Program, readers: dict[int, list[int]], chain: Chain, ca
         result = on_views(partial(ops.score_maps, **options), call.images, call.views, chunk)
         result = result[:, :, margin:-margin, margin:-margin].contiguous() if margin else result
         result = result if offset is None else result + offset[:, None, None]
+        if call.channels_last and any(_convolves(step.target) for step in program.steps[chain.stop :]):
+            result = call.in_layout(result)
     values = {chain.stop - 1: result}
     del result  # so that it is freed after its last use
     if len(readers[INPUT]) > 1:
         values[INPUT] = call.turned(chunk)
     return program.run([*range(chain.start), *range(chain.stop, len(program.steps))], values, readers)
+
+
+def _convolves(target: Any) -> bool:
+    return isinstance(target, nn.Module) and any(isinstance(part, nn.Conv2d) for part in target.modules())
 
 
 def _maxima(images: Tensor, **options: Any) -> Tensor:

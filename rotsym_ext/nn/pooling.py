@@ -98,7 +98,7 @@ class Pooling(NamedTuple):
             return member
         results = member.unflatten(0, (self.call.images.shape[0], view_count(self.call.views)))
         if member.is_floating_point() or member.is_complex():
-            return self.share(results, 0).values
+            return self.share(results, 0).values.contiguous()
         return self._vote(results)
 
     def _vote(self, results: Tensor) -> Tensor:

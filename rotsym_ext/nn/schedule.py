@@ -2,7 +2,7 @@
 
 import math
 import os
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,52 +12,63 @@ from ..ops.options import Views, view_count
 from ..ops.torch_internals import has_global_hooks
 from .calls import Block
 from .pooling import Pooling
-from .replicas import has_users_hooks, weights_of
-from .trials import Profile, Trials, is_eager
+from .profile import Profile
+from .replicas import has_users_hooks
+from .trials import Trials
 
 CPU_BUDGET = 2**30
 _CHUNKS_IN_BUDGET = 8  # so that many angles take no more memory than a few that just fit
 # Bytes for each pixel of a view that few networks exceed: a U-Net of 64 channels saves about as many.
 _GENEROUS_COST = 4096
-# The pixels of all views, past which differentiating only the winners repays its second forward pass.
+# The pixels of all views, past which a trial is repaid even within the budget,
+_TRIAL_PIXELS = 2**16
+# and past which differentiating only the winners repays its second forward pass.
 _WINNERS_PIXELS = 2**18
 
 
 class Schedule(NamedTuple):
-    """Chunks of about `size` views: for each set of images, the blocks of its views."""
+    """For each set of images, the blocks of its views. Recomputed chunks hold about `size` views."""
 
     blocks: list[list[Block]]
+    recomputed: list[Block]  # empty if nothing is
     size: int
-    recompute: bool
     profile: Profile
 
 
-def plan_chunks(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None) -> Schedule | None:
-    """None for one run on all views."""
+def plan(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None) -> tuple[Pooling, Schedule | None]:
+    """The call in its best layout, and its chunks, or None for one run on all views."""
     call = pooling.call
     images, views = call.images, view_count(call.views)
-    if not is_eager(images):
-        return None
     count, pixels = images.shape[0] * views, math.prod(call.canvas())
     limit = budget or _default_budget(images.device)
-    may_skip_views = pooling.reduce == "max" and torch.is_grad_enabled() and count * pixels >= _WINNERS_PIXELS
-    if count < 4 or (count * pixels * max(_GENEROUS_COST, 64 * images.shape[1]) <= limit and not may_skip_views):
-        return None
-    if has_global_hooks() or (profile := trials.profile(module, pooling)) is None:
-        return None
+    surely_fits = count * pixels * max(_GENEROUS_COST, 64 * images.shape[1]) <= limit
+    if count < 4 or (surely_fits and count * pixels < _TRIAL_PIXELS) or has_global_hooks():
+        return pooling, None
+    if (profile := trials.profile(module, pooling)) is None:
+        return pooling, None
     is_watched = profile.has_side_effects or has_users_hooks(module)
     if budget is None and (is_watched or profile.has_batch_norm):  # chunks would be seen, or would cost many passes
         limit = max(limit, _memory(images.device) // 2)
-    differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in (*call.tensors(), *weights_of(module)))
-    cost = max(1.0, pixels * (profile.saved + 3 * profile.largest))  # a layer's input, its output, and a workspace
-    few_winners = may_skip_views and differentiated and 3 * profile.outputs <= views
-    few_winners = few_winners and not (is_watched or profile.has_batch_norm or profile.is_random)
-    if count * cost <= limit and not few_winners:
-        return None
-    size = max(2, int(limit / _CHUNKS_IN_BUDGET / cost))  # one view alone would trip a module that calls squeeze()
-    saves_little = pooling.reduce == "mean" and count * pixels * profile.saved <= limit / _CHUNKS_IN_BUDGET
-    recompute = differentiated and (profile.has_batch_norm or not saves_little)
-    return Schedule(_blocks(images.shape[0], call.views, size), size, recompute, profile)
+    passing, saved = max(1.0, 3 * pixels * profile.largest), pixels * profile.saved  # an input, an output, a workspace
+    same_chunks = profile.has_batch_norm or profile.is_random  # in every pass
+    few_winners = pooling.reduce == "max" and 3 * profile.outputs <= views and count * pixels >= _WINNERS_PIXELS
+    few_winners = few_winners and profile.is_differentiated and not (is_watched or same_chunks)
+
+    def size_for(cost: float) -> int:
+        return max(2, int(limit / _CHUNKS_IN_BUDGET / cost))  # one view alone would trip a module that calls squeeze()
+
+    schedule, size = None, count
+    if count * (passing + saved) > limit or few_winners:
+        saves_little = pooling.reduce == "mean" and count * saved <= limit / _CHUNKS_IN_BUDGET
+        recompute = profile.is_differentiated and (profile.has_batch_norm or not saves_little)
+        smaller = size_for(passing + saved)
+        size = smaller if same_chunks else size_for(passing)
+        recomputed = chain.from_iterable(_blocks(len(images), call.views, smaller) if recompute else ())
+        schedule = Schedule(_blocks(len(images), call.views, size), list(recomputed), smaller, profile)
+    # Each run converts the weights to the views' layout, which small maps do not repay.
+    if profile.gains_channels_last and not is_watched and min(size, count) * passing >= profile.weight_bytes:
+        pooling = pooling._replace(call=call._replace(channels_last=True))
+    return pooling, schedule
 
 
 def _default_budget(device: torch.device) -> int:

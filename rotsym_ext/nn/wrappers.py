@@ -11,8 +11,8 @@ from .calls import keywords, parse_call
 from .chunks import run_in_chunks
 from .fusion import describe_route, run_module
 from .pooling import REDUCTIONS, Pooling
-from .schedule import plan_chunks
-from .trials import Trials
+from .schedule import plan
+from .trials import Trials, is_eager
 from .wrapping import Wrapping
 
 
@@ -46,10 +46,21 @@ class _OverViews(Wrapping):
         pooling = Pooling(call, self.reduce, self._TURN_BACK)
         if call.views.expand:
             pooling = pooling._replace(call=call._replace(padding=self._trials.padding(self.module, pooling)))
-        schedule = plan_chunks(self.module, pooling, self._trials, self.memory_budget)
-        if schedule is None:
-            return pooling.of_output(run_module(self.module, pooling.call, None))
-        return run_in_chunks(self.module, pooling, schedule)
+        try:
+            return self._pooled(pooling)
+        except RuntimeError as error:
+            if "Output size is too small" not in str(error):
+                raise
+            height, width = call.images.shape[2:]
+            raise ValueError(f"pooling leaves no position in a {height}×{width} image: {error}") from error
+
+    def _pooled(self, pooling: Pooling) -> Any:
+        module = self.module
+        if is_eager(pooling.call.images):
+            pooling, schedule = plan(module, pooling, self._trials, self.memory_budget)
+            if schedule is not None:
+                return run_in_chunks(module, pooling, schedule)
+        return pooling.of_output(run_module(module, pooling.call, None))
 
     def extra_repr(self) -> str:
         names = ("angles", "flip", "reduce", "interpolation", "expand", "fill", "memory_budget")

@@ -22,9 +22,9 @@ class Wrapping(nn.Module):
         self.register_load_state_dict_post_hook(_report_without_child_name)
 
     def __getattr__(self, name: str) -> Any:
-        if name != "module" and "module" in self._modules and name in self.module._modules:
-            return self.module._modules[name]
-        return super().__getattr__(name)
+        if name == "module" or "module" not in self._modules or name not in self.module._modules:
+            return super().__getattr__(name)
+        return self.module._modules[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module) and name != "module" and name in self.module._modules:
