@@ -134,7 +134,7 @@ def test_a_module_that_chunks_would_change_runs_whole(layer):
 
 
 def test_by_default_batch_norm_and_side_effects_keep_the_views_together(monkeypatch):
-    monkeypatch.setattr(rs.nn.schedule, "CPU_BUDGET", 1)
+    monkeypatch.setattr(rs.nn.chunks.schedule, "CPU_BUDGET", 1)
 
     class Counts(nn.Module):
         calls = 0

@@ -136,6 +136,7 @@ def test_distributed_data_parallel(budget, tmp_path):
         parallel = nn.parallel.DistributedDataParallel(wrapper)
         for _ in range(2):
             torch.testing.assert_close(step(parallel, wrapper, pictures()), step(twin, twin, pictures()))
+        del parallel  # as the group's last owner it would wait, holding the GIL, for a thread that needs it
     finally:
         torch.distributed.destroy_process_group()
 

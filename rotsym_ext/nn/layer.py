@@ -10,7 +10,7 @@ from .. import ops
 from ..arguments import whole_number
 from ..ops.options import POOLS, Fill, check_finite, parse_pools, parse_slopes, parse_views
 from .initialisation import normal, start_convolutions
-from .sequential import read_stack
+from .tracing.sequential import read_stack
 
 _KEYWORDS = {
     each.__name__: tuple(each.__kwdefaults__ or ()) for each in (ops.rotate_conv_max, ops.score_maps, ops.locate)

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from ..arguments import whole_number
 from ..ops.options import Angles, Fill, Views, check_finite, parse_views
-from .calls import keywords, parse_call
-from .chunks import run_in_chunks
-from .fusion import describe_route, run_module
-from .pooling import REDUCTIONS, Pooling
-from .schedule import plan
-from .trials import Trials, is_eager
+from .chunks.passes import run_in_chunks
+from .chunks.schedule import plan
+from .chunks.trials import Trials, is_eager
+from .views.calls import keywords, parse_call
+from .views.fusion import describe_route, run_module
+from .views.pooling import REDUCTIONS, Pooling
 from .wrapping import Wrapping
 
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.geometry import canvas_size
-from ..ops.options import view_count
-from ..ops.unrotation.functional import unrotate_chunk
+from ...ops.geometry import canvas_size
+from ...ops.options import view_count
+from ...ops.unrotation.functional import unrotate_chunk
+from ..nested import leaves, map_leaves
 from .calls import Call
-from .nested import leaves, map_leaves
 
 REDUCTIONS = ("mean", "max", "logmeanexp")
 

@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..nested import map_leaves
 from .inspection import is_torchs, runs_users_code
-from .nested import map_leaves
 from .program import Constant, Slot
 from .stand_ins import StandIn, Symbol, Untraceable
 
 if TYPE_CHECKING:
-    from .tracing import Tracer
+    from .tracer import Tracer
 
 _IMMUTABLE = (type(None), bool, int, float, str, range, type(...), torch.dtype, torch.device, torch.memory_format)
 _PURE = (abs, dict, enumerate, float, int, len, list, max, min, range, reversed, sum, tuple, zip)

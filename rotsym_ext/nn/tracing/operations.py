@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .._native import MAX_KERNEL
+from ..._native import MAX_KERNEL
 from .inspection import acts_as, has_hooks
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.options import view_count
+from ...ops.options import view_count
+from ..nested import leaves, map_leaves, with_leaves
+from ..views.calls import Block
+from ..views.fusion import run_module
+from ..views.pooling import Pooling, Share
 from .batch_norm import Reached, Statistics, with_statistics
-from .calls import Block
-from .fusion import run_module
-from .nested import leaves, map_leaves, with_leaves
-from .pooling import Pooling, Share
 from .randomness import seeded
 from .replicas import aliases, replicate, weights_of
 from .schedule import Schedule, winning_chunks

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.torch_internals import HOOK_TABLES
-from .inspection import is_patched, is_torchs
+from ...ops.torch_internals import HOOK_TABLES
+from ..tracing.inspection import is_patched, is_torchs
 
 
 def can_replicate(module: nn.Module) -> bool:

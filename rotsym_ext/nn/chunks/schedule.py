@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.options import Views, view_count
-from ..ops.torch_internals import has_global_hooks
-from .calls import Block
-from .pooling import Pooling
+from ...ops.options import Views, view_count
+from ...ops.torch_internals import has_global_hooks
+from ..views.calls import Block
+from ..views.pooling import Pooling
 from .profile import Profile
 from .replicas import has_users_hooks
 from .trials import Trials

@@ -7,7 +7,7 @@ from torch import nn
 
 from .chain import Network, as_network, describe, find_chain
 from .program import INPUT, Slot
-from .tracing import trace
+from .tracer import trace
 
 
 def read_stack(stack: nn.Module | Iterable[nn.Module]) -> tuple[Network, int]:

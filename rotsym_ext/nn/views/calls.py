@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops
-from ..ops.checks import check_images, check_tensors
-from ..ops.geometry import canvas_size
-from ..ops.options import Views, view_count
-from .nested import leaves, with_leaves
+from ... import ops
+from ...ops.checks import check_images, check_tensors
+from ...ops.geometry import canvas_size
+from ...ops.options import Views, view_count
+from ..nested import leaves, with_leaves
 
 
 class Block(NamedTuple):

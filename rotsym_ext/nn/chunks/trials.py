@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.torch_internals import in_forward_mode, in_func_transform
-from .calls import Call
-from .fusion import run_module
-from .nested import leaves
-from .pooling import Pooling
+from ...ops.torch_internals import in_forward_mode, in_func_transform
+from ..nested import leaves
+from ..views.calls import Call
+from ..views.fusion import run_module
+from ..views.pooling import Pooling
 from .profile import TWO_VIEWS, Profile, profile_of, two_images
 from .randomness import seeded
 from .replicas import can_replicate, replicate, weights_of

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .nested import leaves, map_leaves
+from ..nested import leaves, map_leaves
 from .operations import Operation
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
 
-from ..ops.torch_internals import HOOK_TABLES
+from ...ops.torch_internals import HOOK_TABLES
 
 _ENTRY_POINTS = ("__call__", "forward", "_conv_forward")
 

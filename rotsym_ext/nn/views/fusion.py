@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .. import ops
-from ..ops.functional import needs_plain_torch
-from ..ops.torch_internals import has_global_hooks
+from ... import ops
+from ...ops.functional import needs_plain_torch
+from ...ops.torch_internals import has_global_hooks
+from ..tracing.chain import Chain, as_network, describe, find_chain
+from ..tracing.program import INPUT, Constant, Program, Slot
+from ..tracing.tracer import trace
 from .calls import Call, Chunk, on_views
-from .chain import Chain, as_network, describe, find_chain
-from .payoff import worthwhile_part
-from .program import INPUT, Constant, Program, Slot
-from .tracing import trace
 
 _GLOBAL_HOOKS = "hooks are registered for all modules"
+# Input times output channels. PyTorch's GEMM runs wider layers as fast, and it need not recompute them for a gradient.
+_WIDEST = 128 * 128
 
 
 def run_module(module: nn.Module, call: Call, chunk: Chunk) -> Any:
@@ -27,7 +28,7 @@ def run_module(module: nn.Module, call: Call, chunk: Chunk) -> Any:
     if _may_fuse(call):
         program = trace(module, *_each(args, kwargs, lambda each: each if each is images else Constant(each)))
         readers = program.readers()
-        chain = worthwhile_part(find_chain(program, readers))
+        chain = _worthwhile_part(find_chain(program, readers))
         if chain.layers and _fits(chain, call):
             return _run_fused(program, readers, chain, call, chunk)
     batch = call.turned(chunk)
@@ -41,7 +42,7 @@ def describe_route(module: nn.Module) -> list[str]:
         return [f"fused: nothing, as {_GLOBAL_HOOKS}"]
     program = trace(module, (Slot(INPUT), *[Constant(torch.empty(0))] * _further_arguments(module)), {})
     possible = find_chain(program, program.readers())
-    steps, chain, fused = program.steps, worthwhile_part(possible), "nothing"
+    steps, chain, fused = program.steps, _worthwhile_part(possible), "nothing"
     if chain.layers:
         count = len(chain.layers)
         fused = ", ".join(step.name or describe(step) for step in steps[chain.start : chain.stop])
@@ -52,6 +53,30 @@ def describe_route(module: nn.Module) -> list[str]:
     if possible.stop < len(steps):
         lines.append(f"cannot be fused: from {describe(steps[possible.stop])}, as {possible.reason}")
     return lines
+
+
+def _worthwhile_part(chain: Chain) -> Chain:
+    """The kernels gain by the maps that they need not store: those between layers, and those before pooling."""
+    if not chain.layers:
+        return chain
+    weight = next(chain.layers[0].convolution.parameters(), None)
+    if weight is None or weight.dtype not in (torch.float32, torch.float64):
+        return _cut(chain, 0, "the kernels compute in float32 or float64")
+    for count, layer in enumerate(chain.layers):
+        if layer.convolution.in_channels * layer.convolution.out_channels > _WIDEST:
+            chain = _cut(chain, count, "PyTorch is as fast on so wide a layer")
+            break
+    if chain.ends_in_maximum or not chain.layers:
+        return chain
+    if weight.is_cuda:
+        return _cut(chain, 0, "on a GPU only a chain that ends in a global maximum gains")
+    if len(chain.layers) == 1 and chain.layers[0].pool is None:
+        return _cut(chain, 0, "one convolution without pooling gains nothing")
+    return chain
+
+
+def _cut(chain: Chain, layers: int, reason: str) -> Chain:
+    return Chain(chain.start, chain.layers[:layers], False, reason)
 
 
 def _further_arguments(module: nn.Module) -> int:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from ..ops.autograd import Function
-from ..ops.torch_internals import HOOK_TABLES
+from ...ops.autograd import Function
+from ...ops.torch_internals import HOOK_TABLES
+from ..nested import leaves
+from ..views.calls import Block, Call
+from ..views.fusion import run_module
+from ..views.pooling import Pooling
 from .batch_norm import BatchNormCall, Statistics, TrainingBatchNorms
-from .calls import Block, Call
-from .fusion import run_module
-from .nested import leaves
-from .pooling import Pooling
 from .randomness import generator_state, seeded
 from .replicas import aliases, replicate, weights_of
 
