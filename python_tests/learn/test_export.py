@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -116,6 +117,15 @@ def test_a_file_that_disagrees_with_the_model_is_not_saved(root, tmp_path, monke
     with pytest.raises(ValueError, match="not saved"):
         export_onnx(model, tmp_path / "b.onnx")
     assert not (tmp_path / "b.onnx").exists()
+
+
+def test_onnx_runtime_is_imported_only_once_its_telemetry_is_off(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    seen = {}
+    with monkeypatch.context() as patch:
+        patch.setattr("importlib.import_module", lambda name: seen.update({name: os.getenv("ORT_DISABLE_TELEMETRY")}))
+        onnx_file._check_libraries()
+    assert seen["onnxruntime"] == "1"
 
 
 def test_what_cannot_be_exported_says_so_and_replaces_nothing(root, tmp_path, monkeypatch, capsys):

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,6 +51,7 @@ def export_onnx(model: ImageModel | FittedClassifier, path: StrPath, images: np.
 
 
 def _check_libraries() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reports to Microsoft from its import on
     try:
         for name in ("onnx", "onnxruntime", "onnxscript"):
             importlib.import_module(name)
