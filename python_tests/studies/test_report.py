@@ -121,6 +121,12 @@ def test_info_tells_how_a_model_was_trained_and_how_well_it_did(finished, capsys
     assert f"{CLASSES[0]} 16 100.0% 93.8% 100.0% 80.0%" in output
 
 
+def test_class_names_are_printed_in_an_ascii_locale_too(finished, monkeypatch):
+    monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert rotsym("info", finished / "m.safetensors") == 0
+    assert "細胞".encode() in stream.buffer.getvalue()
+
+
 @pytest.mark.parametrize("name", ["version_1", "version_1_scattering"])
 def test_info_tells_what_is_known_of_a_version_1_file(name, capsys):
     assert rotsym("info", Path(__file__).parents[1] / f"learn/{name}.safetensors") == 0

@@ -31,7 +31,10 @@ def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]], names:
     table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(width=400).print(table)  # a table cut to the terminal's width would lose counts
+    console = Console(width=400)  # a table cut to the terminal's width would lose counts
+    with console.capture() as drawn:
+        console.print(table)
+    typer.echo(drawn.get(), nl=False)  # which writes UTF-8 in an ASCII locale too
 
 
 def print_evaluation(evaluation: "Evaluation") -> None:
