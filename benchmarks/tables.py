@@ -2,12 +2,11 @@
 
     python benchmarks/tables.py
 
-All images are generated. Times are the median CPU seconds of interleaved runs. Memory is what NumPy and Python hold at
-the peak, beyond the array that is returned.
+All images are generated. Times are the medians of interleaved runs. Fields are decoded on other threads, so wall time
+and CPU time differ. Memory is what NumPy and Python hold at the peak, beyond the array that is returned.
 """
 
 import csv
-import statistics
 import tempfile
 import time
 import tracemalloc
@@ -46,10 +45,10 @@ def write_sources(root: Path, fields: int, objects: int, field_side: int, size: 
     return {"small files": root / "files", "CSV": root / "objects.csv", "xlsx": root / "objects.xlsx"}
 
 
-def seconds(source: Path) -> float:
-    start = time.process_time()
+def seconds(source: Path) -> tuple[float, float]:
+    wall, cpu = time.perf_counter(), time.process_time()
     load_labelled(source)
-    return time.process_time() - start
+    return time.perf_counter() - wall, time.process_time() - cpu
 
 
 def extra_bytes(source: Path) -> int:
@@ -70,14 +69,16 @@ def refusal(root: Path) -> str:
     raise AssertionError("the table was not refused")
 
 
-def main(fields: int = 100, objects: int = 10_000, field_side: int = 1024, size: int = 64, runs: int = 3) -> None:
+def main(fields: int = 100, objects: int = 10_000, field_side: int = 1024, size: int = 64, runs: int = 5) -> None:
     with tempfile.TemporaryDirectory() as folder:
         sources = write_sources(Path(folder), fields, objects, field_side, size)
         times = [[seconds(source) for source in sources.values()] for _ in range(runs)]
-        medians = [statistics.median(column) for column in zip(*times, strict=True)]
-        print("| source | CPU time | beside small files | memory beyond the images |\n|---|---|---|---|")
+        medians = np.median(times, axis=0)
+        print("| source | wall time | beside small files | CPU time | beside small files | memory beyond the images |")
+        print("|---|---|---|---|---|---|")
         for (name, source), median in zip(sources.items(), medians, strict=True):
-            print(f"| {name} | {median:.2f} s | {median / medians[0]:.2f} | {extra_bytes(source) / 1e6:.0f} MB |")
+            cells = (f"{own:.2f} s | {own / files:.2f}" for own, files in zip(median, medians[0], strict=True))
+            print(f"| {name} | {' | '.join(cells)} | {extra_bytes(source) / 1e6:.0f} MB |")
         print(
             f"\nOne field is {2 * field_side**2 / 1e6:.1f} MB, and all are {2 * fields * field_side**2 / 1e6:.0f} MB."
         )

@@ -132,3 +132,31 @@ def test_depth_or_time_is_never_taken_for_colour_or_read_in_silence(axis, option
         save(f"{'ba'[flat == 'b']}/1.tif", COUNTS)
         with pytest.raises(ValueError, match=r"stack of 3 planes in (depth|time), but .* 1 channel.*projection"):
             load_labelled(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "named"),
+    [
+        ("a.npy", np.save, False),
+        ("a.fits", write, False),
+        ("a.tif", tifffile.imwrite, False),
+        ("a.fits", lambda path, planes: write(path, planes, CTYPE3="BAND"), True),
+        ("a.tif", lambda path, planes: tifffile.imwrite(path, planes, metadata={"axes": "CYX"}), True),
+        ("a.tif", lambda path, planes: tifffile.imwrite(path, planes, ome=True, metadata={"axes": "CYX"}), True),
+    ],
+)
+def test_many_planes_that_the_file_does_not_name_get_advice(name, save, named, tmp_path, recwarn):
+    for label in "ab":
+        (tmp_path / label).mkdir()
+        save(tmp_path / label / name, np.tile(COUNTS, (2, 1, 1)).astype("u1"))
+    assert load_labelled(tmp_path).images.shape[1] == 6
+    advice = ["6 planes in an unnamed axis" in str(each.message) for each in recwarn]
+    assert advice == ([] if named else [True])
+
+
+def test_channels_whose_rows_run_opposite_ways_are_not_laid_over_each_other(tmp_path):
+    write(tmp_path / "g.fits", COUNTS[0], **SKY, CDELT1=1e-4, CDELT2=1e-4)
+    write(tmp_path / "r.fits", COUNTS[0])
+    (tmp_path / "t.csv").write_text("path_g,path_r,label\ng.fits,r.fits,a\ng.fits,g.fits,b\n")
+    with pytest.raises(ValueError, match=r"row 2: .*r\.fits: counts its rows from the other end"):
+        load_labelled(tmp_path / "t.csv")

@@ -59,7 +59,10 @@ def test_groups_come_from_file_names(folder):
         (lambda root: (root / "b").rename(root / ".b"), "at least two classes, found only 'a'"),
         (lambda root: [(root / a).rename(root / b) for a, b in (("a", "train"), ("b", "Test"))], "splits"),
         (lambda root: (root / "b" / "cut.png").write_bytes(b"\x89PNG"), "cut.png: damaged"),
-        (lambda root: tifffile.imwrite(root / "a" / "0.tif", np.ones((5, 16, 16), "u1")), "0.tif on have 5"),
+        (
+            lambda root: tifffile.imwrite(root / "a" / "0.tif", np.ones((5, 16, 16), "u1")),
+            "0.tif: is a stack of 5 planes",
+        ),
         (
             lambda root: tifffile.imwrite(root / "a" / "0.tif", np.full((16, 16), 200.0)),
             "0.tif: .* 200, but .* 51 .*one scale",

@@ -1,3 +1,5 @@
+import re
+import threading
 import tracemalloc
 import zipfile
 
@@ -7,6 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from sklearn.dummy import DummyClassifier
+from threadpoolctl import threadpool_info
 
 from rotsym_ext.data import readers, sheets
 from rotsym_ext.data.entries import Place
@@ -14,7 +18,9 @@ from rotsym_ext.data.folders import load_labelled, load_test
 from rotsym_ext.data.labels import class_order
 from rotsym_ext.data.objects import cut
 from rotsym_ext.data.picture import Picture
+from rotsym_ext.data.sources import find_entries
 from rotsym_ext.data.table_numbers import Numbers
+from rotsym_ext.learn.labelled import train_model
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -125,15 +131,39 @@ def test_a_workbook_that_is_damaged_or_past_the_limit_is_named(folder, monkeypat
         load_labelled(workbook(folder, cells=[HEADER, *ROWS]))
 
 
-def test_a_formula_needs_its_result(folder):
-    path = workbook(folder, cells=[HEADER, *ROWS[:9], [ROWS[9][0], '=LOWER("B")', *ROWS[9][2:]]])
-    with pytest.raises(ValueError, match="row 11: label is a formula with no saved result"):
-        load_labelled(path)
+@pytest.mark.parametrize(
+    ("result", "pending", "outcome"),
+    [("", "1", None), ("", "0", None), ("0", "1", None), ("0", "0", 0), ("29", "1", 29), ("29", "0", 29)],
+)
+def test_a_formula_needs_its_result_and_not_a_placeholder(result, pending, outcome, folder):
+    path = workbook(folder, cells=[HEADER, *ROWS[:9], [ROWS[9][0], '=LOWER("B")', ROWS[9][2], "=30-1", 16]])
     with zipfile.ZipFile(path) as bare, zipfile.ZipFile(folder / "saved.xlsx", "w") as saved:
         for name in bare.namelist():
-            content = bare.read(name).replace(b'<c r="B11">', b'<c r="B11" t="str">')
-            saved.writestr(name, content.replace(b"<v />", b"<v>b</v>").replace(b"<v></v>", b"<v>b</v>"))
-    assert_is_the_table(load_labelled(folder / "saved.xlsx"))
+            content = bare.read(name).decode().replace('<c r="B11">', '<c r="B11" t="str">')
+            for value in ("b", result):
+                content = re.sub("<v ?/>|<v></v>", f"<v>{value}</v>", content, count=1)
+            saved.writestr(name, content.replace('fullCalcOnLoad="1"', f'fullCalcOnLoad="{pending}"'))
+    if outcome is None:
+        with pytest.raises(ValueError, match="row 11: y is a formula with no saved result"):
+            load_labelled(folder / "saved.xlsx")
+    else:
+        data = load_labelled(folder / "saved.xlsx")
+        assert (data.labels[9], data.places[9, 1]) == ("b", outcome)
+
+
+@pytest.mark.parametrize("suffix", [".xls", ".ods", ".ecsv", ".vot", ".cat", ".parquet"])
+@pytest.mark.parametrize("read", [load_labelled, find_entries])
+def test_another_kind_of_table_is_called_one(suffix, read, tmp_path):
+    with pytest.raises(ValueError, match="tables are not supported; save it as xlsx or CSV"):
+        read(write(tmp_path, text(delimiter=" "), f"t{suffix}"))
+
+
+@pytest.mark.parametrize("read", [load_labelled, find_entries])
+def test_objects_whose_centres_have_other_names_are_not_taken_for_whole_fields(read, folder):
+    """As CellProfiler lists the cells of wells, each of which had one treatment."""
+    rows = ([f"fields/é{i % 2}.png", "ab"[i % 2], 20 * i, 20] for i in range(6))
+    with pytest.raises(ValueError, match=r"6 rows list only 2 file.*name the columns of their centres x and y"):
+        read(write(folder, text([["path", "label", "Location_Center_X", "Location_Center_Y"], *rows])))
 
 
 REFUSED = {
@@ -309,3 +339,14 @@ def test_only_a_few_fields_are_held(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * 1000 * 1000
+
+
+@pytest.mark.parametrize("broken", ["fields/é9.png", "fields/colours.npy"])
+def test_a_failure_leaves_no_reader_behind(broken, folder):
+    np.save(folder / "fields/colours.npy", FIELDS[:2])
+    model = train_model(DummyClassifier(), load_labelled(write(folder, text())))
+    table, before = write(folder, text().replace("fields/é1.png", broken)), (threading.enumerate(), threadpool_info())
+    for read in (load_labelled, model.preprocessing.load, lambda table: list(model.predict(table))):
+        with pytest.raises((ValueError, FileNotFoundError), match="row 3") as kept:  # as a notebook keeps its last
+            read(table)
+        assert kept.tb and (threading.enumerate(), threadpool_info()) == before

@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from ..files import StrPath
-from .picture import MAX_CHANNELS, STACK_ADVICE, Picture, UnusableError, check_size, finish, make_picture
+from .picture import (
+    MAX_CHANNELS,
+    STACK_ADVICE,
+    Picture,
+    UnusableError,
+    check_size,
+    finish,
+    make_picture,
+    unnamed_planes,
+)
 
 _CUBE_AXIS = re.compile(r"FREQ|VELO|VRAD|VOPT|FELO|WAVE|AWAV|WAVN|ENER|ZOPT|LAMBDA|TIME|UTC|TAI|MJD|DEPTH")
 _LONGITUDE, _LATITUDE = re.compile(r"RA--|[GES]LON"), re.compile(r"DEC-|[GES]LAT")
@@ -26,7 +35,10 @@ def read_fits(path: StrPath) -> Picture:
     # astropy turns BLANK into NaN, but for the integers that BZERO makes unsigned.
     blank = header.get("BLANK") if samples.dtype.kind in "iu" else None
     missing = samples == blank + int(header.get("BZERO", 0)) if isinstance(blank, int) else None
-    picture = finish(make_picture(samples, missing=missing))._replace(planes="channels" if shape[0] > 1 else None)
+    picture = finish(make_picture(samples, missing=missing))
+    if shape[0] > 1:
+        unnamed = None if header.get("CTYPE3") else unnamed_planes(shape[0])
+        picture = picture._replace(planes=unnamed or "channels")
     return picture._replace(samples=picture.samples[:, ::-1], bottom_up=True) if _bottom_up(header) else picture
 
 

@@ -3,14 +3,24 @@
 import numpy as np
 
 from ..files import StrPath
-from .picture import STACK_ADVICE, Picture, UnusableError, channels_first, check_size, finish, make_picture
+from .picture import (
+    STACK_ADVICE,
+    Picture,
+    UnusableError,
+    channels_first,
+    check_size,
+    finish,
+    make_picture,
+    unnamed_planes,
+)
 
 _LEAST_SIDE = 5  # narrower arrays are lists, such as of positions or boxes
 
 
 def read_npy(path: StrPath) -> Picture:
     mapped = _mapped(path)
-    return finish(make_picture(np.array(mapped, mapped.dtype.newbyteorder("="))))
+    picture = finish(make_picture(np.array(mapped, mapped.dtype.newbyteorder("="))))
+    return picture._replace(planes=unnamed_planes(len(mapped)))
 
 
 def npy_shape(path: StrPath) -> tuple[int, ...]:

@@ -12,6 +12,8 @@ MAX_VALUES = 4 * MAX_PIXELS
 MAX_CHANNELS = 64
 LUMA = np.array([0.299, 0.587, 0.114])  # the weights of red, green and blue, as JPEG has them
 STACK_ADVICE = "save one plane or a projection of it, such as the maximum, or each plane in a file of its own"
+UNNAMED = "an unnamed axis"
+_USUAL_CHANNELS = 4
 _LEAST_SIDE = 8
 ORIENTATION_TAG = 274
 # Both black and white drawings on a transparent ground stay visible on mid grey.
@@ -33,7 +35,7 @@ class Picture(NamedTuple):
     samples: np.ndarray
     full: int | None
     declared: int | None = None  # the largest value that the file says its samples can take, if below `full`
-    planes: str | None = None  # "depth", "time" or "channels" where the planes are known to be no colours
+    planes: str | None = None  # "depth", "time", "channels" or UNNAMED, where the planes are no colours
     bottom_up: bool = False  # the file counts its rows from the bottom of the picture
 
     @property
@@ -56,6 +58,11 @@ def channels_first(array: np.ndarray) -> np.ndarray:
             f"save it with its axes named, or as ({last}, {first}, {second}) or ({first}, {last}, {second})"
         )
     return array.transpose(2, 0, 1) if array.shape[2] < min(array.shape[:2]) else array
+
+
+def unnamed_planes(count: int) -> str | None:
+    """For planes of which a file says nothing: a few are channels, and more may as well be depth or time."""
+    return UNNAMED if count > _USUAL_CHANNELS else None
 
 
 def check_size(channels: int, height: int, width: int) -> None:

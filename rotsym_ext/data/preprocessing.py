@@ -1,7 +1,8 @@
 """Turn pictures of mixed sizes and encodings into one array, the same way in training and in use."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from .entries import Entry
 from .framing import MIN_SIDE, Framing, span
 from .images import MAX_CHANNELS, Picture, read_image
 from .mixed_scales import unify_scales
-from .picture import LUMA, STACK_ADVICE
+from .picture import LUMA, STACK_ADVICE, UNNAMED
 from .readers import read_entries
 from .resize import fit_square
 from .sources import Sources, find_entries
@@ -24,6 +25,7 @@ _FIELD = 6  # times the longest side in training, past which an image is a whole
 _TRAINING = "the training images"
 
 Result = TypeVar("Result")
+Reads = Generator[tuple[int, Result | Exception], None, None]  # each entry's index, and what came of reading it
 
 
 class Prepared(NamedTuple):
@@ -55,7 +57,7 @@ class Fitted:
 
     @property
     def is_stack(self) -> bool:
-        return self.planes in ("depth", "time") and len(self.pixels) > 1
+        return self.planes in ("depth", "time", UNNAMED) and len(self.pixels) > 1
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Preprocessing:
         ((_, prepared),) = raising(self._on_scale({0: self._fit(picture, name)}))
         return prepared
 
-    def prepare_entries(self, entries: Sequence[Entry]) -> Iterator[tuple[int, Prepared | Exception]]:
+    def prepare_entries(self, entries: Sequence[Entry]) -> Reads[Prepared]:
         """Each entry's index with its input, or with the error that names it. Objects come field by field."""
         entries = with_channel_order(entries, self.channel_names)
         batches = read_entries(entries, self._fit, self.usual or self.longest or self.side)
@@ -115,7 +117,7 @@ class Preprocessing:
         entries = find_entries(sources)
         return self.stack(self.prepare_entries(entries), len(entries))[0]
 
-    def stack(self, prepared: Iterable[tuple[int, Prepared | Exception]], count: int) -> tuple[np.ndarray, np.ndarray]:
+    def stack(self, prepared: Reads[Prepared], count: int) -> tuple[np.ndarray, np.ndarray]:
         """What `prepare_entries` gives, as the images and their `oversized` marks. The first error is raised."""
         images, oversized = np.empty((count, *self.shape), np.float32), np.empty(count, bool)
         for index, image in raising(prepared):
@@ -133,7 +135,7 @@ class Preprocessing:
         pixels = _with_channels(image, self.channels, _TRAINING, colours=not self.channel_names)
         return replace(image, pixels=fit_square(pixels, self.side) if self.first_side else pixels)
 
-    def _on_scale(self, batch: dict[int, Fitted | Exception]) -> Iterator[tuple[int, Prepared | Exception]]:
+    def _on_scale(self, batch: dict[int, Fitted | Exception]) -> Reads[Prepared]:
         """A field has one scale, so the factor that suits most of its objects serves the bright and empty ones too."""
         yield from ((index, error) for index, error in batch.items() if isinstance(error, Exception))
         images = {index: image for index, image in batch.items() if isinstance(image, Fitted)}
@@ -153,16 +155,14 @@ class Preprocessing:
                 yield index, Prepared(image.pixels if factor == 1 else image.pixels * factor, oversized)
 
 
-def fit_entries(entries: Sequence[Entry], framing: Framing, size: int) -> Iterator[tuple[int, Fitted | Exception]]:
+def fit_entries(entries: Sequence[Entry], framing: Framing, size: int) -> Reads[Fitted]:
     """`Preprocessing.prepare_entries` for training images, whose channels and scale are not settled yet."""
     return (
         pair for batch in read_entries(entries, partial(Fitted.of, framing=framing), size) for pair in batch.items()
     )
 
 
-def gather(
-    fitted: Iterable[tuple[int, Fitted | Exception]], names: Sequence[str], framing: Framing
-) -> tuple[np.ndarray, Preprocessing]:
+def gather(fitted: Reads[Fitted], names: Sequence[str], framing: Framing) -> tuple[np.ndarray, Preprocessing]:
     """Collect the named images in one array as they arrive. Grey ones join colour ones; other mixtures are refused."""
     rows: dict[Encoding, list[int]] = {}
     longest, first, stack = 0, None, None
@@ -186,7 +186,7 @@ def gather(
     return images, Preprocessing(channels=images.shape[1], values=values, longest=longest, **framing._asdict())
 
 
-def with_channel_order(entries: Sequence[Entry], names: tuple[str, ...]) -> Sequence[Entry]:
+def with_channel_order(entries: Sequence[Entry], names: tuple[str, ...]) -> list[Entry]:
     """Put the files of each entry that has several in the order of the columns `names`, if there are any."""
 
     def ordered(entry: Entry) -> Entry:
@@ -196,16 +196,19 @@ def with_channel_order(entries: Sequence[Entry], names: tuple[str, ...]) -> Sequ
             raise ValueError(
                 f"{entry.origin}: has the channels {', '.join(entry.channels)}, but {_TRAINING} have {', '.join(names)}"
             )
-        return entry._replace(files=tuple(entry.files[entry.channels.index(name)] for name in names), channels=names)
+        files = tuple(entry.files[entry.channels.index(name)] for name in names)
+        return entry._replace(name=str(files[0]), files=files, channels=names)
 
-    return list(map(ordered, entries)) if names else entries
+    return list(map(ordered, entries)) if names else list(entries)
 
 
-def raising(results: Iterable[tuple[int, Result | Exception]]) -> Iterator[tuple[int, Result]]:
-    for index, result in results:
-        if isinstance(result, Exception):
-            raise result
-        yield index, result
+def raising(results: Reads[Result]) -> Iterator[tuple[int, Result]]:
+    """Stops the readers' threads too, which an error's traceback would otherwise keep, with their limit on BLAS."""
+    with closing(results):
+        for index, result in results:
+            if isinstance(result, Exception):
+                raise result
+            yield index, result
 
 
 def _with_channels(image: Fitted, channels: int, others: str, colours: bool = True) -> np.ndarray:

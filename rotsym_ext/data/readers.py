@@ -78,6 +78,11 @@ def read_channels(files: Sequence[Path]) -> Picture:
                 f"{file}: is {picture.samples.shape[2]}×{picture.samples.shape[1]}, but {files[0]} is "
                 f"{width}×{height}; the channels of one image must have one size"
             )
+        if picture.bottom_up != first.bottom_up:
+            raise ValueError(
+                f"{file}: counts its rows from the other end than {files[0]}, so the channels would not line up; "
+                "save them in one format, and FITS files with the same world coordinates"
+            )
     try:
         check_size(sum(len(picture.samples) for picture in pictures), height, width)
     except UnusableError as error:

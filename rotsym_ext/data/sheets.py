@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from .workbook import NO_RESULT, Workbook
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOK_SUFFIXES, ".xls", ".ods")
+_UNSUPPORTED = (".xls", ".xlsb", ".ods", ".ecsv", ".vot", ".cat", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOK_SUFFIXES, *_UNSUPPORTED)
 MAX_ROWS = 1_048_576  # as many as a spreadsheet has
 MAX_TEXT_BYTES = 2**32
 MAX_WORKBOOK_BYTES = 2**29  # unpacked
@@ -58,7 +59,7 @@ def cell_text(cell: Any) -> str:
 @contextmanager
 def open_sheet(path: Path) -> Iterator[Sheet]:
     """Raises ValueError for a file with no header, or past a limit."""
-    if path.suffix.lower() in (".xls", ".ods"):
+    if path.suffix.lower() in _UNSUPPORTED:
         raise ValueError(f"{path}: {path.suffix} tables are not supported; save it as xlsx or CSV")
     with ExitStack() as stack:
         yield (_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else _text)(path, stack)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 _SPACING = dict.fromkeys(map(ord, " \u00a0\u202f\u2009'\u2019")) | {0x2212: "-"}
+_PLAIN = re.compile(r"[0-9]+(\.[0-9]+)?")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # a decimal, or thousands
 _DECIMAL = {
     point: re.compile(rf"[+-]?(?=\D?\d)(\d*|\d{{1,3}}(\{other}\d{{3}})+(?=\{point}))(\{point}\d*)?([eE][+-]?\d+)?")
@@ -26,7 +27,7 @@ class Numbers:
 
     def read(self, text: str) -> float:
         """Raises ValueError with a phrase that can follow the column's name."""
-        if text.isascii() and text.isdigit():
+        if (plain := _PLAIN.fullmatch(text)) and (not plain[1] or "." in self._marks):
             return float(text)
         if not text:
             raise ValueError("is empty")

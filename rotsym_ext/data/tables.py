@@ -54,7 +54,7 @@ def read_table(path: Path, labelled: bool) -> list[Entry]:
         place = Place(*(_pixels(origin, name, cells[name], numbers) for name in axes)) if axes else None
         label, group = (_name(cells.get(name, ""), sheet.delimiter) for name in ("label", "group"))
         entries.append(Entry(str(files[0]), files, label, group, place, channels, origin))
-    if labelled and not axes:
+    if not axes:
         _check_not_objects(path, entries)
     return entries
 
@@ -135,11 +135,10 @@ def _pixels(origin: str, name: str, text: str, numbers: Numbers) -> float:
 
 def _check_not_objects(path: Path, entries: list[Entry]) -> None:
     files = {entry.files for entry in entries}
-    labelled_files = {(entry.files, entry.label) for entry in entries}
-    if len(entries) >= _REPEATS * len(files) and len(labelled_files) > len(files):
+    if len(entries) >= _REPEATS * len(files):
         raise ValueError(
-            f"{path}: its {len(entries):,} rows give several labels to only {len(files):,} file(s); if they are "
-            "objects in fields, name the columns of their centres x and y, and give the side to cut out as size"
+            f"{path}: its {len(entries):,} rows list only {len(files):,} file(s); if they are objects in fields, "
+            "name the columns of their centres x and y, and give the side to cut out as size; if not, list each once"
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import tifffile
 
 from .ome import OmeImage, own_images
-from .picture import STACK_ADVICE, UnusableError, channels_first, check_size
+from .picture import STACK_ADVICE, UnusableError, channels_first, check_size, unnamed_planes
 from .tiff_checks import check_chain, check_segments, check_tags
 
 Part = tifffile.TiffPage | tifffile.TiffPageSeries
@@ -39,10 +39,11 @@ class Layout:
 
     @property
     def stacked_along(self) -> str | None:
-        """Depth or time, if the file says that its planes are either."""
+        """Depth or time, if the file says that its planes are either, or UNNAMED if they may be."""
         lengths = zip(self.parts[0].axes.upper(), self.parts[0].shape, strict=True)
         axes = self.ome_axes or [axis for axis, length in lengths if length > 1]
-        return next((_STACK_AXES[axis] for axis in axes if axis in _STACK_AXES), None)
+        unnamed = None if {"C", "S"} & set(axes) else unnamed_planes(self.shape[0])
+        return next((_STACK_AXES[axis] for axis in axes if axis in _STACK_AXES), unnamed)
 
     def check(self) -> None:
         """Refuse, before anything is decoded, what is ambiguous, too large or not all there."""

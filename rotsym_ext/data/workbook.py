@@ -11,6 +11,7 @@ from typing import Any
 NO_RESULT = "#FORMULA!"  # stands for a formula that was never computed
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
+_FORMULA = re.compile(rb"f(?<=[<:]f)[\s/>]")  # the tag <f>, by its rarest letter first
 
 
 class Workbook:
@@ -31,9 +32,11 @@ class Workbook:
     def rows(self, sheet: Any) -> Iterator[list[Any]]:
         """From the first row on. Cells that are merged down a column all have the value of the first."""
         with self._named_damage():
-            starts = self._merged(sheet)
+            starts, has_formulas = self._scan(sheet)
+            sheet.reset_dimensions()  # some writers declare one cell, and others every column there is
+            rows = self._results(sheet) if has_formulas else sheet.iter_rows(values_only=True)
             running: dict[int, tuple[int, Any]] = {}  # column -> last row, value
-            for number, row in enumerate(self._values(sheet), 1):
+            for number, row in enumerate(map(list, rows), 1):
                 for column, (last, value) in running.items():
                     if number <= last:
                         row += [None] * (column + 1 - len(row))
@@ -41,28 +44,34 @@ class Workbook:
                 running.update((at, (last, row[at])) for at, last in starts.get(number, ()) if at < len(row))
                 yield row
 
-    def _values(self, sheet: Any) -> Iterator[list[Any]]:
-        """openpyxl gives formulas or their results, and a result that was never computed looks like an empty cell."""
-        sheet.reset_dimensions()  # some writers declare one cell, and others every column there is
-        results = None
-        for number, row in enumerate(sheet.iter_rows(), 1):
-            if results is None and any(cell.data_type == "f" for cell in row):
-                computed = self._load(results=True)[sheet.title]
-                computed.reset_dimensions()
-                results = computed.iter_rows(min_row=number)
+    def _results(self, sheet: Any) -> Iterator[list[Any]]:
+        """openpyxl gives formulas or their results, and a result that was never computed looks like an empty cell.
+
+        XlsxWriter stores 0 for it instead, and asks the next program to compute everything.
+        """
+        computed = self._load(results=True)[sheet.title]
+        computed.reset_dimensions()
+        placeholders = (None, 0) if b'fullCalcOnLoad="1"' in self._archive.read("xl/workbook.xml") else (None,)
+        for cells, results in zip(sheet.iter_rows(), computed.iter_rows(), strict=True):
             yield [
-                NO_RESULT if (cell.data_type, result.data_type, result.value) == ("f", "n", None) else result.value
-                for cell, result in zip(row, row if results is None else next(results), strict=True)
+                NO_RESULT
+                if (cell.data_type, result.data_type) == ("f", "n") and result.value in placeholders
+                else result.value
+                for cell, result in zip(cells, results, strict=True)
             ]
 
-    def _merged(self, sheet: Any) -> dict[int, list[tuple[int, int]]]:
-        """First row -> (column, last row). openpyxl lists merged cells only for a sheet that it holds whole."""
+    def _scan(self, sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], bool]:
+        """Merged cells, as first row -> (column, last row), and whether there is a formula.
+
+        openpyxl tells either only of a sheet that it has parsed whole.
+        """
         from openpyxl.utils import column_index_from_string
 
+        xml = self._archive.read(sheet._worksheet_path)
         starts: dict[int, list[tuple[int, int]]] = {}
-        for column, first, last in _MERGED.findall(self._archive.read(sheet._worksheet_path)):
+        for column, first, last in _MERGED.findall(xml):
             starts.setdefault(int(first), []).append((column_index_from_string(column.decode()) - 1, int(last)))
-        return starts
+        return starts, _FORMULA.search(xml) is not None
 
     def _load(self, results: bool) -> Any:
         import openpyxl  # which a run without workbooks does not wait for

@@ -65,7 +65,7 @@ class ImageModel:
         self, entries: Sequence[Entry], on_error: OnError = None, progress: str | None = None
     ) -> Iterator[Prediction]:
         """`predict`, for images that have been found already. `progress` labels a bar, if there is a terminal."""
-        prepared = iter(track(self.preprocessing.prepare_entries(entries), progress, len(entries)))
+        prepared = track(self.preprocessing.prepare_entries(entries), progress, len(entries))
         size = int(np.clip(_BATCH_VALUES // np.prod(self.preprocessing.shape), 1, _MAX_BATCH))
         waiting: dict[int, Prediction | Exception] = {}  # a table's rows need not be sorted by field
         turn = 0
@@ -81,6 +81,7 @@ class ImageModel:
                     result.place = entries[turn].place
                     yield result
                 elif on_error is None:
+                    prepared.close()  # as `raising` does
                     raise result
                 else:
                     on_error(result)
