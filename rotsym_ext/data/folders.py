@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from .framing import MIN_SIDE, OWN_SIDE, SMALL_SIDE, check_memory, choose_framin
 from .labels import known_labels, training_labels
 from .preprocessing import Preprocessing, check_side, fit_entries, gather, with_channel_order
 from .resize import fit_square
-from .sources import Sources, as_paths, groups_of, labelled_entries
+from .sources import Sources, as_paths, groups_of, labelled_entries, real_files
 from .value_range import Extremes, ValueRange
 
 _LEAST_FIELDS = 5  # with fewer, no fifth of them can be held out
@@ -32,6 +33,11 @@ class LabelledImages:
     places: np.ndarray | None = None  # (n, 3): each object's x, y and size in that file, and NaN where it has none
     oversized: np.ndarray | None = None  # of a test set: the images that are far larger than any in training
     default_side: bool = False  # no side was asked for
+
+    @cached_property
+    def files(self) -> np.ndarray:
+        """The real path of each image's file, which is also its group where none was given. Empty if unknown."""
+        return np.array([""] * len(self.labels) if self.names is None else real_files(self.names))
 
     def describe(self, row: int) -> str:
         """An image's name, with its place if it is an object in a field."""
@@ -68,16 +74,17 @@ def load_labelled(
     for each in (min_side, max_side) if side is None else (side,):
         check_side(each)
     paths = as_paths(source)
-    entries = labelled_entries(paths, group_pattern, least_classes=2)
+    entries = labelled_entries(paths, group_pattern, training=True)
     labels = training_labels(entries)
     if (labels == labels[0]).all():
         raise ValueError(f"{', '.join(map(str, paths))}: needs at least two classes, found only '{labels[0]}'")
     channels = next((entry.channels for entry in entries if len(entry.files) > 1), ())
+    entries = with_channel_order(entries, channels)
     size = side or max(min_side, SMALL_SIDE)
     if bare := next((entry for entry in entries if entry.place and entry.place.size is None), None):
         warnings.warn(f"{bare.origin}: with no size column, {size} pixels are cut around each object", stacklevel=2)
     groups, framing = groups_of(entries, _LEAST_FIELDS), choose_framing(entries, side, (min_side, max_side), size)
-    fitted = track(fit_entries(with_channel_order(entries, channels), framing, size), "Reading", len(entries))
+    fitted = track(fit_entries(entries, framing, size), "Reading", len(entries))
     images, preprocessing = gather(fitted, [entry.title for entry in entries], framing)
     preprocessing = replace(preprocessing, channel_names=channels)
     return LabelledImages(images, labels, groups, preprocessing, *_where(entries), default_side=side is None)
@@ -87,7 +94,7 @@ def load_test(
     source: Sources, preprocessing: Preprocessing, classes: Iterable[Any], group_pattern: str | None = None
 ) -> LabelledImages:
     """Load labelled sources as a model sees them: through its `preprocessing`, and with labels among its `classes`."""
-    entries = labelled_entries(source, group_pattern, least_classes=1)
+    entries = with_channel_order(labelled_entries(source, group_pattern, training=False), preprocessing.channel_names)
     labels = known_labels(entries, classes)
     check_memory(len(entries), preprocessing.channels, preprocessing.side)
     prepared = track(preprocessing.prepare_entries(entries), "Reading", len(entries))

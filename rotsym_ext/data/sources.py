@@ -49,13 +49,13 @@ def find_entries(sources: Sources, on_error: Callable[[Exception], None] | None 
     return entries
 
 
-def labelled_entries(sources: Sources, group_pattern: str | None, least_classes: int) -> list[Entry]:
-    """The labelled images of the sources, each once. A folder that is the only source needs `least_classes`."""
+def labelled_entries(sources: Sources, group_pattern: str | None, training: bool) -> list[Entry]:
+    """The labelled images of the sources, each once. A test set may have one class, and no use for the pattern."""
     paths, entries = as_paths(sources), list[Entry]()
     pattern, matched = None if group_pattern is None else _compile(group_pattern), False
     for path in paths:
         if path.is_dir():
-            classes = list_classes(path, least_classes if len(paths) == 1 else 1)
+            classes = list_classes(path, 2 if training and len(paths) == 1 else 1)
             found = [Entry(str(file), (file,), label) for label, files in classes.items() for file in files]
         elif _is_table(path):
             found = _table(path, True, len(paths))
@@ -69,31 +69,38 @@ def labelled_entries(sources: Sources, group_pattern: str | None, least_classes:
         entries += found
     if not entries:
         raise ValueError("there is no labelled image: name a folder of classes, a table or an .npz file")
-    if pattern and not matched:
+    if training and pattern and not matched:
         raise ValueError(f"{paths[0]}: gives its own groups, so the group pattern {group_pattern!r} would not be used")
     return _without_repeats(entries)
 
 
 def groups_of(entries: Sequence[Entry], least_fields: int) -> np.ndarray | None:
-    """Where no group is given, an object's is its field if there are enough, and any other image is alone."""
-    real = _real_paths()
-    fields = {real(entry) for entry in entries if entry.group is None and entry.place}
-    by_field = len(fields) + len({entry.group for entry in entries} - {None}) >= least_fields
-    if fields and not by_field:
+    """Where no group is given, an image takes that of another row of its file.
+
+    Failing that, an object's group is its field if there are enough, and any other image is alone.
+    """
+    if all(entry.group is None and entry.place is None for entry in entries):
+        return None
+    rows = list(zip(real_files(entry.name for entry in entries), entries, strict=True))
+    known = {file: entry.group for file, entry in rows if entry.group is not None}
+    groups = [known.get(file) if entry.group is None else entry.group for file, entry in rows]
+    fields = {file for file, entry in rows if entry.place and file not in known}
+    if fields and len(fields) + len(set(groups) - {None}) < least_fields:
         warnings.warn(
             f"the objects lie in only {len(fields)} field(s), too few to hold whole fields out: a measured error "
             "holds for other objects of these fields, and may be higher in new ones. A group column sets the split",
             stacklevel=3,
         )
-    if not (fields and by_field) and all(entry.group is None for entry in entries):
-        return None
-    given = iter(unify_groups([entry.group for entry in entries if entry.group is not None]).tolist())
-    return np.array(
-        [
-            next(given) if entry.group is not None else real(entry) if by_field or not entry.place else entry.title
-            for entry in entries
-        ]
-    )
+        if not known:
+            return None
+        rows = [(entry.title if entry.place else file, entry) for file, entry in rows]
+    given = iter(unify_groups([group for group in groups if group is not None]).tolist())
+    return np.array([file if group is None else next(given) for (file, _), group in zip(rows, groups, strict=True)])
+
+
+def real_files(names: Iterable[str]) -> list[str]:
+    """One name for each file, by whichever path or link it is reached."""
+    return list(map(functools.cache(os.path.realpath), names))
 
 
 def _is_table(path: Path) -> bool:
@@ -142,23 +149,12 @@ def _match_group(pattern: re.Pattern[str], entry: Entry, source: Path) -> str:
     return group
 
 
-def _real_paths() -> Callable[[Entry], str]:
-    """Names an entry's file the same way from any source. A link to a file counts as a copy of it."""
-    real_folder = functools.cache(os.path.realpath)
-
-    @functools.cache
-    def real(path: str) -> str:
-        folder, name = os.path.split(path)
-        return os.path.join(real_folder(folder), name)
-
-    return lambda entry: real(entry.name)
-
-
 def _without_repeats(entries: list[Entry]) -> list[Entry]:
-    """One image under two labels stays twice, and is reported with the other conflicts between copies."""
-    real, kept, repeats = _real_paths(), dict[object, Entry](), []
+    """A link to a file, or one image under two labels, stays twice, and is treated with the other copies."""
+    real_folder, kept, repeats = functools.cache(os.path.realpath), dict[object, Entry](), []
     for entry in entries:
-        key = real(entry), entry.files[1:], entry.place, str(entry.label)
+        folder, name = os.path.split(entry.name)
+        key = real_folder(folder), name, entry.files[1:], entry.place, str(entry.label)
         if (first := kept.setdefault(key, entry)) is not entry:
             repeats.append(entry)
             if first.group is None:

@@ -55,6 +55,8 @@ def _notes(training: Training) -> Iterator[str]:
     data, caption = training.data, Captions(training.data)
     if training.held_out and (names := unmeasured(training.held_out.classes, training.held_out.summary())):
         yield f"Not measured, as no fold could both learn and test them: {names}."
+    if data.places is not None and data.groups is None:
+        yield "Objects of one field lie in several folds, as there are few fields. The error may be higher in new ones."
     if training.conflicts:
         pairs = (
             " and ".join(f"{caption(row)} ({printable(data.labels[row])})" for row in pair)
@@ -63,3 +65,5 @@ def _notes(training: Training) -> Iterator[str]:
         yield f"{len(training.conflicts):,} image(s) look like copies of one with another label: {'; '.join(pairs)}."
     if training.test_set and (overlap := training.test_set.overlap()):
         yield f"Left out of the test error: {overlap}."
+    if training.test_set and (caveat := training.test_set.caveat):
+        yield f"{caveat.capitalize()}."

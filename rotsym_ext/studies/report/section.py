@@ -71,6 +71,11 @@ class Section:
     def figure(self, name: str) -> str:
         return data_url("image/svg+xml", self.files[self.prefix + name])
 
+    def groups(self) -> int:
+        """The independent sets among the images that are counted."""
+        answers = self.evaluation.answers
+        return len(set(answers.sets[answers.counted].tolist()))
+
     def expected_error(self) -> float:
         """The error rate that the probabilities claim."""
         answers = self.evaluation.answers
