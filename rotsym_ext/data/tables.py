@@ -64,7 +64,7 @@ def _columns(path: Path, header: list[str], labelled: bool) -> dict[str, list[in
     if any(own <= set(header) for own in _OWN_COLUMNS):
         raise OwnTableError(
             f"{path}: left out, as rotsym wrote it; to use its rows once you have checked them, "
-            "delete its probability column"
+            "delete its probability column, and put back any group or path_* columns"
         )
     if labelled and "label" not in header:
         raise ValueError(f"{path}: has no column named label, only {', '.join(filter(None, header[:20]))}")

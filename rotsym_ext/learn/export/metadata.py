@@ -15,7 +15,8 @@ DESCRIPTION = (
 )
 _STEPS = [
     "Read the image upright, at its full bit depth, as (channels, height, width). Colours are in the order R, G, B, "
-    "and channels from separate files in the order of channel_names.",
+    "and channels from separate files in the order of channel_names. A FITS image has its first row at the bottom, "
+    "unless that would mirror the sky.",
     "For an object in a larger field, cut the square of whole pixels that is nearest to its size and centre. Without a "
     "size, take usual_size.",
     "Divide the values by divide_by. They must be stored as the training images were: see trained_on.",
