@@ -21,6 +21,13 @@ def examples_in(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
+def save_tiny_resnet(name):
+    """transformers prefers a folder to the hub's model of that name, so nothing is downloaded."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    ResNetForImageClassification(ResNetConfig(hidden_sizes=[16, 32], depths=[1, 1])).save_pretrained(name)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples_in(page) and page != TUTORIAL], ids=lambda page: page.name
 )
@@ -30,6 +37,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         for example in examples_in(page):
+            for name in re.findall(r'from_pretrained\("(.+?)"\)', example):
+                save_tiny_resnet(name)
             exec(compile(example, page.name, "exec"), names)
     assert "rs" in names or any(getattr(value, "__module__", "").startswith("rotsym_ext") for value in names.values())
 
