@@ -13,7 +13,7 @@ ORDER = [
     {"outputs"},
     {"ops"},
     {"nn", "scattering", "data"},
-    {"learn"},
+    {"learn", "benchmarking"},
     {"studies"},
     {"cli"},
 ]

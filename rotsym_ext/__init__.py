@@ -11,13 +11,19 @@ from .ops import build_info, locate, rotate, rotate_conv_max, score_maps, unrota
 
 if TYPE_CHECKING:
     from . import data, learn, nn, scattering, studies
+    from .benchmarking import benchmark
     from .learn.cnn.estimator import RotationInvariantClassifier
     from .studies.invariance import measure_invariance
 
-_LAZY = {"RotationInvariantClassifier": ".learn.cnn.estimator", "measure_invariance": ".studies.invariance"}
+_LAZY = {
+    "benchmark": ".benchmarking",
+    "RotationInvariantClassifier": ".learn.cnn.estimator",
+    "measure_invariance": ".studies.invariance",
+}
 
 __all__ = [
     "RotationInvariantClassifier",
+    "benchmark",
     "build_info",
     "data",
     "learn",

@@ -16,6 +16,7 @@ EXPLANATION_SUFFIX = ".explained.png"
 FIGURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 STUDY_SETTINGS, STUDY_RUNS = "settings.json", "runs"
 ONNX_PRODUCER = "rotsym"
+BENCHMARK_KEY = "rotsym_benchmark"  # the first of its JSON file
 REPORT_PAGE = "report.html"
 REPORT_TABLES = ("images.csv", "test_images.csv")
 REPORT_FIGURES = ("confusion.svg", "calibration.svg", "test_confusion.svg", "test_calibration.svg", "stability.svg")
@@ -107,6 +108,12 @@ def _is_export(path: Path) -> bool:
         return file.read(2 + len(field))[2:] == field
 
 
+def _is_benchmark(path: Path) -> bool:
+    start = f'{{\n  "{BENCHMARK_KEY}":'.encode()
+    with open(path, "rb") as file:
+        return file.read(len(start)) == start
+
+
 def _is_report_table(path: Path) -> bool:
     page = path.with_name(REPORT_PAGE)
     return path.name in REPORT_TABLES and page.is_file() and _table_comment(path.read_bytes()) in page.read_bytes()
@@ -124,7 +131,14 @@ STUDY = Kind("part of a rotsym study", _is_part_of_study)
 EXPORT = Kind("an ONNX file from rotsym", _is_export)
 PAGE = Kind("a report as rotsym wrote it", _is_figure)
 TABLE = Kind("the unedited table of the report beside it", _is_report_table)
-_KINDS_BY_SUFFIX = {**dict.fromkeys(FIGURE_SUFFIXES, FIGURE), ".onnx": EXPORT, ".html": PAGE, ".csv": TABLE}
+BENCHMARK = Kind("the figures of a rotsym benchmark", _is_benchmark)
+_KINDS_BY_SUFFIX = {
+    **dict.fromkeys(FIGURE_SUFFIXES, FIGURE),
+    ".onnx": EXPORT,
+    ".html": PAGE,
+    ".csv": TABLE,
+    ".json": BENCHMARK,
+}
 
 # Names by which other programs would take a model file for a format of theirs.
 _OTHER_FORMATS = re.compile(
@@ -156,6 +170,13 @@ def check_export_path(path: StrPath) -> None:
     check_output(path, EXPORT)
     if Path(path).suffix.lower() != ".onnx":
         raise ValueError(f"{path}: a model is exported in the ONNX format; name it *.onnx")
+
+
+def check_benchmark_path(path: StrPath) -> None:
+    """Refuse a name or a place at which a benchmark's figures cannot be saved."""
+    check_output(path, BENCHMARK)
+    if Path(path).suffix.lower() != ".json":
+        raise ValueError(f"{path}: a benchmark's figures are saved as JSON; name the file *.json")
 
 
 def check_report_folder(folder: StrPath) -> None:

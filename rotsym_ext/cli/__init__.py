@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from . import demo, explain, export, info, predict, reproduce, stability, train
+from . import bench, demo, explain, export, info, predict, reproduce, stability, train
 from .rows import complain
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, predict, explain, stability, export, demo, reproduce, info):
+for command in (train, predict, explain, stability, export, bench, demo, reproduce, info):
     app.add_typer(command.app)
 
 

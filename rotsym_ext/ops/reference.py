@@ -68,7 +68,11 @@ def scores(inputs: Sequence[Tensor], options: Options) -> Tensor:
 
 
 def maxima(inputs: Sequence[Tensor], options: Options) -> Maxima:
-    maps, bound = scores(inputs, options), options.bound
+    return maxima_of(scores(inputs, options), options)
+
+
+def maxima_of(maps: Tensor, options: Options) -> Maxima:
+    bound = options.bound
     rows, cols = maps.shape[3] - 2 * bound, maps.shape[4] - 2 * bound
     values, position = maps[..., bound : bound + rows, bound : bound + cols].flatten(3).max(3)
     if options.per_view:
