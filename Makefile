@@ -12,8 +12,6 @@ ACTIVE := PATH="$(CURDIR)/$(BIN):$$PATH"
 INSTALL := $(BIN)/pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 CONFIGURE := $(ACTIVE) cmake -G Ninja -S . -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
-# Without these, page faults slow plain PyTorch by up to five times and flatter every ratio.
-FAIR := MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=8000000000
 
 .PHONY: demo kernels test lint bench breadth sanitize wheel
 .NOTPARALLEL:  # pip does not lock the environment
@@ -48,7 +46,7 @@ kernels: $(STAMPS)/cmake
 # Each worker keeps two threads, so that the kernels are tested on torch's pool. Idle threads sleep and do not spin.
 test: $(STAMPS)/extra-test kernels
 	$(ACTIVE) OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE \
-	pytest -p no:benchmark -n logical --maxprocesses 4 --dist worksteal $(ARGS)
+	pytest -n logical --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(STAMPS)/extra-lint
 	$(BIN)/ruff check .
@@ -58,10 +56,10 @@ lint: $(STAMPS)/extra-lint
 	xargs -0 $(BIN)/clang-format --dry-run --Werror
 
 bench: $(STAMPS)/extra-bench kernels
-	$(FAIR) $(BIN)/pytest benchmarks/op --benchmark-columns=median,iqr,rounds $(ARGS)
+	$(BIN)/pytest benchmarks/op $(ARGS)
 
 breadth: $(STAMPS)/extra-bench kernels
-	$(FAIR) $(BIN)/python benchmarks/op/breadth.py $(ARGS)
+	$(BIN)/python benchmarks/op/breadth.py $(ARGS)
 
 # The CPU kernels' tests under AddressSanitizer and UBSan, on a copy of the package. New memory is filled with NaN.
 sanitize: $(STAMPS)/extra-test $(STAMPS)/cmake

@@ -25,15 +25,12 @@ import typer
 from PIL import Image
 
 import rotsym_ext as rs
+from rotsym_ext.benchmarking.plain_modules import plain_copy
 from rotsym_ext.data.folders import load_labelled
 from rotsym_ext.learn.model_file import estimator_class
 from rotsym_ext.ops.geometry import source_table
 from rotsym_ext.ops.options import parse_views
 from rotsym_ext.studies import Candidate
-
-sys.path.insert(0, str(Path(__file__).with_name("op")))
-from contenders import plain_network
-from workloads import Workload
 
 Job = Callable[[], object]
 # Without these, page faults slow plain PyTorch by up to five times. Both sides of a comparison get them.
@@ -108,13 +105,10 @@ def rotate(count: int, side: int, training: bool, contender: str) -> Job:
 def classifier(name: str, count: int, side: int, training: bool, contender: str) -> Job:
     """The largest network of the paper's study. Its twin has the op's plain baseline in place of the fused layer."""
     model = Candidate(name, 3, 4, 2, 2 if name == "f3" else 8).build(torch.Generator().manual_seed(0))
-    batch, layer = torch.rand(count, 1, side, side), model.features
+    batch = torch.rand(count, 1, side, side)
     if contender != "ours":
         expected = model(batch[:1])
-        options = {option: getattr(layer, option) for option in ("angles", "expand", "bound", "groups")}
-        workload = Workload(tuple(batch.shape), layer.channels, layer.kernel_sizes, 1, options)
-        plain = plain_network(workload, "cpu", channels_last=contender == "channels-last")
-        layer.forward = lambda images: plain(images, *layer.weights, *layer.biases, layer.readout)
+        model = plain_copy(model, channels_last=contender == "channels-last")
         torch.testing.assert_close(model(batch[:1]), expected, rtol=1e-4, atol=1e-4)
     if training:
         return lambda: torch.autograd.grad(model(batch).sum(), list(model.parameters()))

@@ -24,9 +24,7 @@ def main(
     baseline: Annotated[bool, typer.Option(help="Also time the plain-PyTorch reference, which takes minutes.")] = True,
 ) -> None:
     if baseline and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        raise SystemExit(
-            "Set MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=8000000000, as the Makefile does."
-        )
+        raise SystemExit("Set MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=8000000000.")
     cell, source = Cell(resolution, samples, model), Squares(round(share * TEST_IMAGES))
     recipe = replace(RECIPE, epochs=round(share * RECIPE.epochs))
     print(f"{cell}, {recipe.epochs} epochs, {source.test_images} test images, {torch.get_num_threads()} threads")

@@ -31,7 +31,10 @@ def main() -> None:
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].invert_yaxis()
     axes[0].legend(loc="lower right", frameon=False)
-    figure.supxlabel("speed relative to the fastest of eager, channels-last and compiled PyTorch", fontsize=10)
+    figure.supxlabel(
+        "speed relative to the fastest of PyTorch and, in CPU inference, OpenVINO and ONNX Runtime",
+        fontsize=10,
+    )
     figure.savefig(DOCS / "images/speed.png", dpi=110)
 
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import typer
-from breadth import median_seconds
 from fit_gpu_cost import DECLARATION, LOOSE, refit
 from gpu_cost_samples import DTYPES, options_of
 from workloads import Workload, random_workload
 
 from rotsym_ext import _native
 from rotsym_ext._native import Algorithm, BackwardTiles, Layout
+from rotsym_ext.benchmarking.timing import median_seconds
 from rotsym_ext.ops.backends import cpu
 from rotsym_ext.ops.plan import checked_plan
 

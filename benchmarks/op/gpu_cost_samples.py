@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from breadth import median_seconds
-from contenders import as_graph
 from torch import Tensor
 from workloads import Workload, random_workload
 
+from rotsym_ext.benchmarking.timing import as_graph, median_seconds
 from rotsym_ext.ops.backends import cuda
 from rotsym_ext.ops.backends.gpu import Gpu
 from rotsym_ext.ops.options import Options, parse_options

@@ -1,11 +1,9 @@
 """Time `rotate` and `unrotate` beside `grid_sample`, and the fused op on bilinear views beside nearest ones.
 
-Run it with the allocator settings of the Makefile's `bench` target. On one thread, processor time is counted.
+On one thread, processor time is counted.
 """
 
 import math
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Annotated
@@ -13,15 +11,15 @@ from typing import Annotated
 import torch
 import torch.nn.functional as F
 import typer
-from contenders import require_fair_setup
 from torch import Tensor
 from workloads import WORKLOADS
 
 import rotsym_ext as rs
+from rotsym_ext.benchmarking.memory import keep_freed_memory
+from rotsym_ext.benchmarking.timing import time_in_turns
 from rotsym_ext.ops.checks import split_inputs
 
 ANGLES = 8
-WARM_UP = 4  # rounds, until the allocator reuses memory that is already mapped
 SHAPES = [(32, 3, 64, 64), (1, 3, 2048, 2048)]
 
 Function = Callable[..., Tensor]
@@ -76,17 +74,10 @@ def step(run: Function, inputs: Sequence[Tensor], grad: Tensor | None) -> None:
 
 
 def compare(name: str, inputs: Sequence[Tensor], ours: Function, baseline: Function, seconds: float) -> None:
-    """The two take turns, so that a busy spell slows both alike."""
-    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     cells = []
     for grad in (None, torch.randn_like(ours(*inputs))):
-        times: list[list[float]] = [[], []]
-        while len(times[0]) < WARM_UP + 3 or sum(sum(each[WARM_UP:]) for each in times) < seconds:
-            for run, each in zip((ours, baseline), times, strict=True):
-                start = clock()
-                step(run, inputs, grad)
-                each.append(clock() - start)
-        own, other = (statistics.median(each[WARM_UP:]) for each in times)
+        steps = {"ours": partial(step, ours, inputs, grad), "baseline": partial(step, baseline, inputs, grad)}
+        own, other = time_in_turns(steps, "cpu", seconds / 2).values()
         cells.append((f"{1e3 * own:.4g}", f"{1e3 * other:.4g}", f"{other / own:.2f}"))
     print(f"| {name} | {' | '.join(' / '.join(column) for column in zip(*cells, strict=True))} |", flush=True)
 
@@ -96,7 +87,7 @@ def main(
     seconds: float = 2.0,
 ) -> None:
     """Inference / forward plus backward, for 8 bilinear views."""
-    require_fair_setup("cpu")
+    keep_freed_memory()
     print("| call | ours, ms | baseline, ms | ratio |\n|---|---|---|---|")
     for shape in [shape for shape in SHAPES if only in ("", str(shape[3]))]:
         for expand in (False, True):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from contenders import make_network, make_step
+from common import bare_call
 from torch.utils.benchmark import Timer
 from workloads import WORKLOADS
 
@@ -34,7 +34,7 @@ def test_gpu_peak_share(notes, peak, scale):
     inputs = workload.inputs("cuda", scale)
     plan = checked_plan(inputs, parse_options(len(workload.kernels), **workload.options))
     products = gpu_at(0).forward_schedule(plan, inputs[0]).multiplications()
-    rate, (loop, cublas) = products / seconds(make_step(make_network("fused", workload, "cuda"), inputs, False)), peak
+    rate, (loop, cublas) = products / seconds(bare_call(workload, "cuda", scale)), peak
     notes.append(
         f"paper64 ×{scale} on {torch.cuda.get_device_name()}: {2e-12 * rate:.1f} TFLOP/s, {rate / loop:.0%} of the "
         f"float32 peak of {2e-12 * loop:.1f}; cuBLAS reaches {cublas / loop:.0%}"

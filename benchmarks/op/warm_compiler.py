@@ -8,16 +8,17 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from contenders import make_network, make_step
 from workloads import WORKLOADS
+
+from rotsym_ext.benchmarking.contenders import Contenders
 
 
 def compile_both_passes(name: str, scale: int) -> None:
     """A failure only leaves the compiling to the benchmark. Together, these processes can fill the GPU's memory."""
-    workload = WORKLOADS[name]
+    contenders = Contenders(*WORKLOADS[name].build("cuda", scale))
     for training in (False, True):
         try:
-            make_step(make_network("compiled", workload, "cuda"), workload.inputs("cuda", scale), training)()
+            contenders.step("compiled", training)()
         except RuntimeError as error:
             print(f"{name} ×{scale} may not be in the cache: {type(error).__name__}")
         torch.cuda.empty_cache()

@@ -2,39 +2,14 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from rotsym_ext.benchmarking.workload import Workload
+from rotsym_ext.ops.checks import last_map_size
 from rotsym_ext.ops.geometry import canvas_size
-from rotsym_ext.ops.options import parse_views
-
-
-@dataclass(frozen=True)
-class Workload:
-    images: tuple[int, int, int, int]
-    channels: tuple[int, ...]
-    kernels: tuple[int, ...]
-    heads: int
-    options: dict[str, Any] = field(default_factory=dict)
-    input_gradient: bool = False
-
-    def inputs(self, device: str, scale: int = 1) -> list[Tensor]:
-        """Random images, weights, biases and readout, scaled so that about half of the ReLUs are live."""
-        generator = torch.Generator().manual_seed(0)
-        groups, widths = self.options.get("groups", 1), (self.images[1], *self.channels)
-        shapes = [(groups * o, i, k, k) for i, o, k in zip(widths, self.channels, self.kernels, strict=False)]
-        tensors = [
-            torch.randn(self.images[0] * scale, *self.images[1:], generator=generator),
-            *(torch.randn(shape, generator=generator) * (2 / shape[1]) ** 0.5 / shape[2] for shape in shapes),
-            *(torch.rand(shape[0], generator=generator) * 0.1 for shape in shapes),
-            torch.randn(groups * self.heads, widths[-1], generator=generator) / widths[-1] ** 0.5,
-        ]
-        tensors[-1][:, 0].abs_()  # with negative weights only, a head's maximum would be a plateau of zeros
-        return [x.to(device).requires_grad_(i > 0 or self.input_gradient) for i, x in enumerate(tensors)]
-
+from rotsym_ext.ops.options import parse_options, parse_views
 
 PAPER = (4,) * 6, (3, 3, 3, 3, 5, 5), 1, {"bound": 6}
 WORKLOADS = {
@@ -53,12 +28,13 @@ WORKLOADS = {
 }
 
 
+def log_uniform(rng: random.Random, low: int, high: int) -> int:
+    return int(math.exp(rng.uniform(math.log(low), math.log(high + 1))))
+
+
 def random_workload(rng: random.Random, multiplications: float = 3e9, activations: float = 6e7) -> Workload:
     """Sizes are log-uniform. A draw that would cost plain PyTorch more than the two limits is drawn again."""
-
-    def size(low: int, high: int) -> int:
-        return int(math.exp(rng.uniform(math.log(low), math.log(high + 1))))
-
+    size = partial(log_uniform, rng)
     while True:
         depth, width, side = rng.randint(1, 5), size(1, 128), size(16, 1024)
         images = (size(1, 512), size(1, 8), side, rng.choice([side, size(16, 1024)]))
@@ -78,3 +54,21 @@ def random_workload(rng: random.Random, multiplications: float = 3e9, activation
             options = {"angles": angles, "expand": expand, "bound": bound, "strides": strides, "groups": groups}
             options["per_view"] = rng.random() < 0.3
             return Workload(images, channels, kernels, heads, options, input_gradient=rng.random() < 0.3)
+
+
+def random_views(rng: random.Random, channels: int) -> dict[str, Any]:
+    fills = [0.0, "edge", "reflect", tuple(round(rng.random(), 1) for _ in range(channels))]
+    return {"interpolation": rng.choice(["nearest", "bilinear"]), "fill": rng.choice(fills)}
+
+
+def with_random_options(workload: Workload, rng: random.Random, dense: bool) -> Workload:
+    """Adds a sampler, slopes and pools. Only a layer without a stride pools, and only while positions remain."""
+    strides, slope = workload.options["strides"], rng.choice([0.0, 0.01, 0.2])
+    options = workload.options | random_views(rng, workload.images[1])
+    options["slopes"] = tuple(rng.choice([slope, slope, slope, 1.0]) for _ in strides)
+    if dense:
+        options |= {"bound": 0, "per_view": False}
+    while True:
+        options["pools"] = tuple(rng.choice([None, None, "max", "avg"]) if stride == 1 else None for stride in strides)
+        if min(last_map_size(*workload.images[2:], parse_options(len(strides), **options))) > 2 * options["bound"]:
+            return replace(workload, options=options, dense=dense)
