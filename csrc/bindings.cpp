@@ -19,6 +19,7 @@ void bind_cuda(py::module_& module);
 namespace {
 
 using Addresses = std::vector<uintptr_t>;
+using Memory = std::pair<uintptr_t, int64_t>;  // an address and a size in bytes
 
 unsigned long main_thread;  // Python's, the only one on which it handles signals
 
@@ -36,17 +37,27 @@ class CpuRunner {
         kernels_(cpu_kernels(doubles)),
         sampling_(cpu_sampling_kernels(doubles)) {}
 
-  int64_t forward(const Plan& plan, int64_t batch, const Addresses& inputs, uintptr_t values, uintptr_t indices) const {
-    const Arguments arguments{batch, Tensors(inputs), pointer(values), static_cast<int64_t*>(pointer(indices)), {}};
+  int64_t forward(const Plan& plan, int64_t batch, const Addresses& inputs, uintptr_t values, uintptr_t indices,
+                  Memory activations) const {
+    const Arguments arguments{batch,
+                              Tensors(inputs),
+                              pointer(values),
+                              static_cast<int64_t*>(pointer(indices)),
+                              {},
+                              {pointer(activations.first), activations.second}};
     int64_t multiplications = 0;
     run([&](const Threads& threads) { multiplications = kernels_.forward(plan, arguments, threads); });
     return multiplications;
   }
   void backward(const Plan& plan, int64_t batch, const Addresses& inputs, uintptr_t grad, uintptr_t indices,
-                const Addresses& grads) const {
-    const Arguments arguments{batch, Tensors(inputs), pointer(grad), static_cast<int64_t*>(pointer(indices)),
-                              Tensors(grads)};
+                const Addresses& grads, Memory activations) const {
+    const Arguments arguments{batch,          Tensors(inputs),
+                              pointer(grad),  static_cast<int64_t*>(pointer(indices)),
+                              Tensors(grads), {pointer(activations.first), activations.second}};
     run([&](const Threads& threads) { kernels_.backward(plan, arguments, threads); });
+  }
+  int64_t activation_bytes(const Plan& plan, int64_t batch, int64_t budget) const {
+    return kernels_.activation_bytes(plan, batch, budget);
   }
   void rotate(Canvas canvas, std::vector<View> views, int64_t batch, uintptr_t images, uintptr_t rotated) const {
     const Rotation job{canvas, std::move(views), batch, pointer(images), pointer(rotated)};
@@ -144,6 +155,7 @@ void bind_cpu(py::module_& module) {
       .def(py::init<uintptr_t, int, bool>())
       .def("forward", &CpuRunner::forward)
       .def("backward", &CpuRunner::backward)
+      .def("activation_bytes", &CpuRunner::activation_bytes)
       .def("rotate", &CpuRunner::rotate)
       .def("rotate_backward", &CpuRunner::rotate_backward)
       .def("unrotate", &CpuRunner::unrotate);
@@ -164,9 +176,16 @@ void bind_cpu(py::module_& module) {
       .value("cheapest", Algorithm::kCheapest)
       .value("direct", Algorithm::kDirect)
       .value("winograd", Algorithm::kWinograd);
-  module.def("override_cpu", [](Layout layout, BackwardTiles backward_tiles, Algorithm algorithm) {
-    cpu_overrides = {layout, backward_tiles, algorithm};
-  });
+  py::enum_<Saves>(module, "Saves")
+      .value("cheapest", Saves::kCheapest)
+      .value("never", Saves::kNever)
+      .value("always", Saves::kAlways);
+  module.def(
+      "override_cpu",
+      [](Layout layout, BackwardTiles backward_tiles, Algorithm algorithm, Saves saves) {
+        cpu_overrides = {layout, backward_tiles, algorithm, saves};
+      },
+      py::arg(), py::arg(), py::arg(), py::arg() = Saves::kCheapest);
 }
 
 // Passes that the cost model can estimate again and again, without planning them anew.

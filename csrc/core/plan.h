@@ -108,12 +108,19 @@ struct Tensors {
   }
 };
 
+// Memory in which the forward pass saves activations for the backward pass. Only the CPU kernels use it.
+struct Activations {
+  void* data = nullptr;
+  int64_t bytes = 0;
+};
+
 struct Arguments {
   int64_t batch;
   Tensors inputs;
   void* values;      // (batch, results_per_image): written forward; backward reads their gradient here
   int64_t* indices;  // (batch, results_per_image, kIndexSize): written forward, read backward
   Tensors grads;     // backward overwrites those that are not null
+  Activations activations = {};
 };
 
 }  // namespace rotsym

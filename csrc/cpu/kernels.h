@@ -29,6 +29,8 @@ struct Kernels {
   // Returns the number of multiplications by weights that it did.
   int64_t (*forward)(const Plan&, const Arguments&, const Threads&);
   void (*backward)(const Plan&, const Arguments&, const Threads&);
+  // How much of `budget` bytes a batch should get as `Arguments::activations`. It is zero where recomputing is faster.
+  int64_t (*activation_bytes)(const Plan&, int64_t batch, int64_t budget);
   // The cost model's estimate for a pass under `cpu_overrides`, in the many-lanes layout unless they force the other.
   // It reads only the batch size and, for the backward pass, the gradient and the indices.
   CpuEstimate (*estimate)(const Plan&, const Arguments&, bool backward);

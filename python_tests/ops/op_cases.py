@@ -143,7 +143,9 @@ def multiplications(case, inputs):
     options = parse_options(len(case.kernels), **case.options)
     plan = checked_plan(inputs, options)
     values, indices = cpu.forward(plan, inputs, options)
-    return cpu.runner(values).forward(plan, len(values), cpu.addresses(inputs), values.data_ptr(), indices.data_ptr())
+    return cpu.runner(values).forward(
+        plan, len(values), cpu.addresses(inputs), *cpu.addresses([values, indices]), (0, 0)
+    )
 
 
 @contextmanager
@@ -167,15 +169,19 @@ BACKWARD_TILES = list(_native.BackwardTiles.__members__)
 
 
 @contextmanager
-def running_on(back_end, backward_tiles="cheapest", winograd=False):
-    """The device for one of BACK_ENDS, with that instruction set and layout forced."""
+def running_on(back_end, backward_tiles="cheapest", winograd=False, saves=None):
+    """The device for one of BACK_ENDS, with that instruction set and layout forced.
+
+    Forced tiles are those of a backward pass that recomputes, unless `saves` says otherwise.
+    """
     before = _native.cpu_target()
     if back_end != "cuda":
         target, layout = back_end.split("-")
         _native.set_cpu_target(target)
         tiles = getattr(_native.BackwardTiles, backward_tiles)
         algorithm = _native.Algorithm.winograd if winograd else _native.Algorithm.cheapest
-        _native.override_cpu(getattr(_native.Layout, layout), tiles, algorithm)
+        saves = getattr(_native.Saves, saves or ("cheapest" if backward_tiles == "cheapest" else "never"))
+        _native.override_cpu(getattr(_native.Layout, layout), tiles, algorithm, saves)
     try:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             yield torch.device("cuda" if back_end == "cuda" else "cpu")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import activations
 from .backends import fallback
 from .library import FUSED, FUSED_BACKWARD, LIBRARY, MAPS, MAPS_BACKWARD, ROTATE, ROTATE_BACKWARD
 from .options import Options, Views, as_arguments, as_options, as_views
@@ -104,11 +105,45 @@ class Maps(Function):
         return _input_gradients(ctx, grad, None, *ctx.saved_tensors)
 
 
+class Saving(Function):
+    """`Maps` if `dense` and otherwise `Fused`, with a last output of `size` bytes of activations."""
+
+    @staticmethod
+    def forward(settings: tuple[Options, bool, int], *inputs: Tensor) -> tuple[Tensor, ...]:
+        options, dense, size = settings
+        with below_autograd():
+            return tuple(activations.FORWARD(inputs, dense, size, *as_arguments(options)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.options, dense, _ = inputs[0]
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(output[-1], None if dense else output[1], *inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> Any:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        saved, indices, *inputs = ctx.saved_tensors
+        if torch.is_grad_enabled() or in_forward_mode() or in_func_transform():  # which only the other ops serve
+            return _input_gradients(ctx, grad, indices, *inputs)
+        needed = ctx.needs_input_grad[1:]
+        with below_autograd():
+            grads = activations.BACKWARD(grad, indices, saved, inputs, needed, *as_arguments(ctx.options))
+        return _by_argument(grads, needed)
+
+
 def _input_gradients(ctx: Any, grad: Tensor, indices: Tensor | None, *inputs: Tensor) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad[1:]
     run = FusedBackward.apply if torch.is_grad_enabled() or in_forward_mode() else FusedBackward.forward
-    grads = iter(run(ctx.options, needed, indices, grad, *inputs))
-    return None, *[next(grads) if need else None for need in needed]
+    return _by_argument(run(ctx.options, needed, indices, grad, *inputs), needed)
+
+
+def _by_argument(grads: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """One entry for the options, and one for each input."""
+    rest = iter(grads)
+    return None, *[next(rest) if need else None for need in needed]
 
 
 class FusedBackward(Function):
@@ -148,11 +183,19 @@ def rotate(views: Views, images: Tensor) -> Tensor:
 
 
 def fused(options: Options, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return (Fused.apply if recorded(*inputs) else Fused.forward)(options, *inputs)
+    if not recorded(*inputs):
+        return Fused.forward(options, *inputs)
+    if size := activations.size(inputs, options, dense=False):
+        return Saving.apply((options, False, size), *inputs)[:2]
+    return Fused.apply(options, *inputs)
 
 
 def maps(options: Options, inputs: Sequence[Tensor]) -> Tensor:
-    return (Maps.apply if recorded(*inputs) else Maps.forward)(options, *inputs)
+    if not recorded(*inputs):
+        return Maps.forward(options, *inputs)
+    if size := activations.size(inputs, options, dense=True):
+        return Saving.apply((options, True, size), *inputs)[0]
+    return Maps.apply(options, *inputs)
 
 
 def _fused_backward(

@@ -119,11 +119,11 @@ def _maps_shape(inputs: list[Tensor], *fields: Any) -> Tensor:
 
 
 @torch.library.register_fake(MAPS_BACKWARD, lib=LIBRARY)
-def _gradient_shapes(grad: Tensor, inputs: list[Tensor], needed: list[bool], *fields: Any) -> list[Tensor]:
+def gradient_shapes(grad: Tensor, inputs: list[Tensor], needed: list[bool], *fields: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, need in zip(inputs, needed, strict=True) if need]
 
 
-torch.library.register_fake(FUSED_BACKWARD, lambda grad, indices, *rest: _gradient_shapes(grad, *rest), lib=LIBRARY)
+torch.library.register_fake(FUSED_BACKWARD, lambda grad, indices, *rest: gradient_shapes(grad, *rest), lib=LIBRARY)
 
 
 def fold_batch(tensor: Tensor, dim: int) -> tuple[Tensor, torch.Size]:

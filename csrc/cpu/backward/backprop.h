@@ -1,4 +1,4 @@
-// Backpropagation through one bundle, with recomputation. The row pipeline recomputes the maps, and dgrad and wgrad
+// Backpropagation through one bundle. The row pipeline recomputes the maps that were not saved, and dgrad and wgrad
 // follow it down the tile, so only about a receptive field's rows of each map and gradient are kept.
 //
 // Winograd's rounding would break the ties within a max-pooling window, and so move gradients. The layers up to the
@@ -34,9 +34,9 @@ struct BackwardLayers {
 template <class Source>
 class Backprop {
  public:
-  // Maps before `lowest` need no gradient. `guard` is null if every layer is direct.
+  // Maps before `lowest` need no gradient. `guard` is null if every layer is direct, and `saved` if no map was saved.
   Backprop(const Plan& plan, const Bundle& bundle, const Gather& gather, const BackwardLayers& network, Source& source,
-           int lowest, ReluGuard* guard, Scratch& scratch)
+           int lowest, ReluGuard* guard, const SavedMaps* saved, Scratch& scratch)
       : plan_(plan),
         bundle_(bundle),
         network_(network),
@@ -48,8 +48,9 @@ class Backprop {
         direct_depth_(plan.max_pooled_depth()),
         maps_(make_maps()),
         kept_(rows_to_keep()),
-        pipeline_(plan, bundle, gather, {network.layers, network.interrupt, true, nullptr, direct_depth_}, kept_.data(),
-                  scratch) {
+        pipeline_(plan, bundle, gather,
+                  {network.layers, network.interrupt, true, nullptr, direct_depth_, nullptr, nullptr, saved},
+                  kept_.data(), scratch) {
     for (int l = bottom_; l <= top_; ++l) allocate(l, scratch);
   }
 

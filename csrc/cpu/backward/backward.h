@@ -25,7 +25,8 @@ class Backward {
         tiling_(tiling),
         threads_(threads.worth(kBackwardConvolutions * tiling.cost())),
         lowest_(lowest_map()),
-        winograd_(plan, tiling.typical(), winograd ? plan.depth() - tiling.sparse() : 0),
+        winograd_(plan, tiling.typical(), {0, winograd ? plan.depth() - tiling.sparse() : 0}),
+        saving_(tiling.saving() && tiling.saving()->is_guarded_by(winograd_) ? tiling.saving() : nullptr),
         packed_(plan, arguments.inputs, threads_,
                 [&](int l) {
                   const bool direct = l < plan.depth() ? !winograd_[l] : plan.output == Output::kMaps;
@@ -77,8 +78,9 @@ class Backward {
         std::optional<ReluGuard> guard;
         if (winograd_.any) guard.emplace(plan_, bound_, packed_[group], group, scratch);
         Source source(plan_, tiling_, bundle, group_layers, output_gradient, scratch);
+        const std::optional<SavedMaps> saved = saving_ ? saving_->maps(tiling_.task(index), bundle) : std::nullopt;
         Backprop<Source> backprop(plan_, bundle, gather, group_layers, source, lowest_, guard ? &*guard : nullptr,
-                                  scratch);
+                                  saved ? &*saved : nullptr, scratch);
         const RowBuffer grad = backprop.run();
         if (guard && !guard->passes(bundle.used)) {
           exact = false;
@@ -183,6 +185,7 @@ class Backward {
   const Threads threads_;
   const int lowest_;
   const WinogradLayers winograd_;
+  const Saving* const saving_;  // or null
   const PackedWeights packed_;
   const ErrorBound bound_;
   std::vector<Real> last_kernels_;     // of all groups; see BackwardLayers::kernels

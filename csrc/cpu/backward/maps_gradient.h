@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cpu/backward/backprop.h"
-#include "cpu/planner/forward_schedule.h"
+#include "cpu/planner/saving.h"
 #include "cpu/runtime/planar_tile.h"
 
 namespace rotsym::ROTSYM_TARGET {
@@ -13,8 +13,11 @@ namespace rotsym::ROTSYM_TARGET {
 // Tiles that cover every score, as in the forward pass. Each of the schedule's tasks is a bundle here.
 class MapsTiling {
  public:
-  MapsTiling(const Plan& plan, const Arguments& arguments)
-      : plan_(plan), grad_(arguments.values), schedule_(plan, arguments.batch, kNominalThreads, Pass::kBackward) {}
+  MapsTiling(const Plan& plan, const Arguments& arguments, const Saving* saving = nullptr)
+      : plan_(plan),
+        grad_(arguments.values),
+        saving_(saving),
+        schedule_(plan, arguments.batch, kNominalThreads, Pass::kBackward) {}
 
   int64_t count() const { return schedule_.tasks() / schedule_.bands() * kLanes; }
   int64_t bundles() const { return schedule_.tasks(); }
@@ -23,6 +26,8 @@ class MapsTiling {
   bool sparse() const { return false; }
   bool selects_channels() const { return false; }
   std::vector<CostTerm> cost_terms() const { return schedule_.cost_terms(); }
+  const Saving* saving() const { return saving_; }
+  int64_t task(int64_t index) const { return index; }
 
   // Places bundle `index`, finds its scores' gradient, and returns its group.
   int place(int64_t index, Bundle& bundle, std::optional<PlanarTile>& grad) const {
@@ -35,6 +40,7 @@ class MapsTiling {
  private:
   const Plan& plan_;
   void* const grad_;
+  const Saving* const saving_;  // or null
   const ForwardSchedule schedule_;
 };
 

@@ -55,10 +55,10 @@ struct ArgmaxConsumer {
 
 class ArgmaxOutput {
  public:
-  ArgmaxOutput(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule, const Threads& threads,
-               bool winograd)
+  ArgmaxOutput(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule, const Saving* saving,
+               const Threads& threads, bool winograd)
       : plan_(plan),
-        forward_(plan, arguments, schedule, threads, winograd, rescoring_pays()),
+        forward_(plan, arguments, schedule, saving, threads, winograd, rescoring_pays()),
         results_(plan, arguments, forward_.bound() != nullptr, schedule.one_tile()) {}
 
   ForwardReport run() {

@@ -12,21 +12,24 @@
 #include "cpu/pipeline/winograd_guards.h"
 #include "cpu/planner/algorithm.h"
 #include "cpu/planner/forward_schedule.h"
+#include "cpu/planner/saving.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
 class Forward {
  public:
-  // `winograd` allows that method. With `rescores`, its layers are also packed for direct convolution.
-  Forward(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule, const Threads& threads,
-          bool winograd, bool rescores)
+  // `winograd` allows that method. With `rescores`, its layers are also packed for direct convolution. If there is a
+  // `saving`, the schedule is its own.
+  Forward(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule, const Saving* saving,
+          const Threads& threads, bool winograd, bool rescores)
       : plan_(plan),
         arguments_(arguments),
         schedule_(schedule),
+        saving_(saving),
         threads_(threads.worth(schedule.cost())),
         interleaves_(arguments.batch >= kLanes && Gather::can_interleave(plan.canvas)),
         images_(prepare_images()),
-        winograd_(plan, schedule.typical(), winograd ? plan.depth() : 0),
+        winograd_(plan, schedule.typical(), {saving ? saving->direct_depth() : 0, winograd ? plan.depth() : 0}),
         extended_(winograd_.any && plan.output == Output::kMaximum
                       ? std::make_optional<MagnitudeHead>(plan, arguments.inputs)
                       : std::nullopt),
@@ -56,6 +59,7 @@ class Forward {
   struct PlacedTask : ForwardSchedule::Task {
     const Bundle& bundle;
     const Gather& gather;
+    int64_t index;
   };
 
   // Calls visit(i, PlacedTask) in parallel, for the `count` tasks `first + i`.
@@ -67,7 +71,7 @@ class Forward {
       if (interleaves_) gather.reserve(interleaved);
       Bundle bundle;
       for (int64_t i; queue.next(i);) {
-        const PlacedTask task{schedule_.task(first + i, bundle), bundle, gather};
+        const PlacedTask task{schedule_.task(first + i, bundle), bundle, gather, first + i};
         bundle.place(pipeline_plan_, task.tile);
         gather.select(bundle);
         visit(i, task);
@@ -83,7 +87,9 @@ class Forward {
     // would then round by their neighbours, and a quarter turn would no longer just permute them.
     const bool computes_all = backgrounds_.empty() || (range && !task.fills_lanes_with_images);
     const Background* background = computes_all ? nullptr : &backgrounds_[task.group];
-    const PipelineLayers layers{packed_[task.group], threads_.interrupt, winograd, background, 0, range};
+    const std::optional<SavedMaps> saved = saving_ ? saving_->maps(task.index, task.bundle) : std::nullopt;
+    const PipelineLayers layers{packed_[task.group],      threads_.interrupt, winograd, background, 0, range,
+                                saved ? &*saved : nullptr};
     Scratch scratch;
     RowPipeline pipeline(pipeline_plan_, task.bundle, task.gather, layers, nullptr, scratch);
     consume(pipeline);
@@ -111,6 +117,7 @@ class Forward {
   }
 
   bool background_pays() const {
+    if (saving_) return false;
     const Canvas& canvas = plan_.canvas;
     const Size small = Background::Shape(plan_).canvas;
     const double area = static_cast<double>(canvas.rows) * canvas.cols;
@@ -136,6 +143,7 @@ class Forward {
   const Plan& plan_;
   const Arguments& arguments_;
   const ForwardSchedule& schedule_;
+  const Saving* const saving_;  // or null
   const Threads threads_;
   Scratch scratch_;
   const bool interleaves_;  // whether Gather interleaves the full blocks of kLanes images

@@ -12,11 +12,12 @@ namespace rotsym::ROTSYM_TARGET {
 
 class MapsOutput {
  public:
-  MapsOutput(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule, const Threads& threads)
+  MapsOutput(const Plan& plan, const Arguments& arguments, const ForwardSchedule& schedule, const Saving* saving,
+             const Threads& threads)
       : plan_(plan),
         scores_(arguments.values),
         streams_(arguments.batch * plan.results_per_image() * plan.scored().area() * sizeof(Real) > kCachedBytes),
-        forward_(plan, arguments, schedule, threads, true, true) {}
+        forward_(plan, arguments, schedule, saving, threads, true, true) {}
 
   ForwardReport run() {
     forward_.for_each_task(0, forward_.schedule().tasks(), [&](int64_t, const Forward::PlacedTask& task) {

@@ -11,6 +11,7 @@
 #include "cpu/conv/pooling.h"
 #include "cpu/pipeline/background.h"
 #include "cpu/pipeline/range_guard.h"
+#include "cpu/runtime/saved_maps.h"
 #include "cpu/sampling/gather.h"
 
 namespace rotsym::ROTSYM_TARGET {
@@ -22,6 +23,9 @@ struct PipelineLayers {
   const Background* background = nullptr;  // null: compute every pixel
   int direct_depth = 0;         // so many layers are direct in any case, but still transform their inputs for wgrad
   RangeGuard* range = nullptr;  // if not null, it sees the rows of the layers that use Winograd's method
+  // If not null, the maps that it holds are written to it, or read from it instead of computed. Neither goes with a
+  // background.
+  const SavedMaps *save_to = nullptr, *restore_from = nullptr;
 };
 
 // How many of a map's newest rows to keep, as pixels and transformed, if more than the next kernel spans.
@@ -32,7 +36,8 @@ struct RowsKept {
 
 class RowPipeline {
  public:
-  // `kept` has an entry for each map. If it is null, rows that a stride steps over are not computed at all.
+  // `kept` has an entry for each map. If it is null, and nothing is saved, rows that a stride steps over are not
+  // computed at all.
   RowPipeline(const Plan& plan, const Bundle& bundle, const Gather& gather, PipelineLayers network,
               const RowsKept* kept, Scratch& scratch)
       : plan_(plan),
@@ -40,6 +45,7 @@ class RowPipeline {
         gather_(gather),
         network_(network),
         kept_(kept),
+        every_row_(kept || network.save_to),
         last_(plan.depth() + 1),
         skip_(network.background && bundle.aligned),
         maps_(last_ + 1),
@@ -71,6 +77,7 @@ class RowPipeline {
     for (int l = top; maps_[top].next_step < steps; l = std::min(l + 1, top)) {
       while (waits(l)) --l;
       produce(l, maps_[l].next_step++);
+      ++steps_;
     }
   }
 
@@ -86,6 +93,8 @@ class RowPipeline {
 
   int next_row(int l) const { return maps_[l].row_of(maps_[l].next_step); }
 
+  // The steps so far, of all maps.
+  int64_t steps() const { return steps_; }
   // The multiplications by weights so far, in the lanes that are in use.
   int64_t multiplications() const { return multiplications_ * bundle_.used; }
 
@@ -101,6 +110,7 @@ class RowPipeline {
     const WinogradConvolution* winograd;  // null if the reader needs no input transform
     bool convolves_directly;              // the reader does, whether or not it has `winograd`
     bool pooled, negative;                // whether this map is pooled, and whether it can hold negative values
+    bool saved, restored;                 // see PipelineLayers
     RowBuffer pixels, unpooled, corners, transformed;
     Vec* peaks;
 
@@ -141,6 +151,8 @@ class RowPipeline {
     state.convolves_directly = !state.winograd || l < network_.direct_depth;
     state.pooled = l > 0 && maps_[l - 1].reader.pools();
     state.negative = l == 0 || !Epilogue(maps_[l - 1].reader).is_relu();
+    state.saved = network_.save_to && network_.save_to->holds(l);
+    state.restored = network_.restore_from && network_.restore_from->holds(l);
     state.next_step = state.steps(valid.rows.begin);
     state.all_columns = {valid.cols, bundle_.tiles[std::min(l + 1, last_)].valid.cols};
     state.origin = state.reader.unpooled(state.all_columns.wanted).begin;
@@ -155,8 +167,8 @@ class RowPipeline {
       const Layer& layer = maps_[l - 1].reader;
       const int windows = layer.pool == Pool::kMax ? 1 : std::max(kept.windows, 1);
       state.unpooled = RowBuffer(scratch, layer.unpooled(valid.rows), written(l, valid.cols), channels, 2 * windows);
-      if (layer.pool == Pool::kMax && kept.windows)
-        state.corners = RowBuffer(scratch, valid.rows, valid.cols, channels, kept.windows);
+      if (layer.pool == Pool::kMax && (kept.windows || state.saved))
+        state.corners = RowBuffer(scratch, valid.rows, valid.cols, channels, std::max(kept.windows, 1));
     }
     for (int y = valid.rows.begin; y < valid.rows.begin + state.pixels.kept; ++y) {
       state.pixels.zero(y, {cols.begin, valid.cols.begin});
@@ -210,7 +222,7 @@ class RowPipeline {
     if (l == 0 || row_plan(l, y).computed.empty() || row_plan(l, y).wanted.empty()) return false;
     MapState& below = maps_[l - 1];
     const Span rows = below.reader.reads({step, step + 1}).clipped(below.pixels.rows);
-    if (!kept_) below.next_step = std::max(below.next_step, below.steps(rows.begin));
+    if (!every_row_) below.next_step = std::max(below.next_step, below.steps(rows.begin));
     return below.next_step < below.steps(rows.end);
   }
 
@@ -231,10 +243,13 @@ class RowPipeline {
       done = row.computed;
       if (l == 0)
         sample_row(y, done, at(done.begin));
+      else if (state.restored)
+        network_.restore_from->read(l, y, first, corners(l, y, valid.begin));
       else if (!state.pooled)
         done = convolve(l, y, done, first);
       if (!bundle_.aligned) tile.zero_padding(y, valid, first);
       if (done.end > valid.end) std::fill(at(valid.end), at(done.end), Vec{});
+      if (state.saved) network_.save_to->write(l, y, first, corners(l, y, valid.begin));
     }
     // 2. The background beside them.
     const Span needed = read(l, row.wanted);
@@ -260,7 +275,7 @@ class RowPipeline {
     const Layer& layer = maps_[l - 1].reader;
     const int y = state.row_of(step);
     const bool completes = step > state.steps(y);
-    if (cols.empty()) return completes;
+    if (cols.empty() || state.restored) return completes;
     convolve(l, step, layer.unpooled(cols), state.unpooled.at(step, maps_[l - 1].origin));
     if (completes)
       pool_row(layer.pool, Windows::of(state.unpooled, y, cols.begin), cols.size(), state.pixels.at(y, cols.begin),
@@ -294,12 +309,13 @@ class RowPipeline {
   const Gather& gather_;
   const PipelineLayers network_;
   const RowsKept* const kept_;
+  const bool every_row_;
   const int last_;   // the map of the scores
   const bool skip_;  // whether to copy the background instead of computing it
   std::vector<MapState> maps_;
   InterruptCheck interrupt_;
   Vec* products_;  // shared by all layers, so that it stays in L1
-  int64_t multiplications_ = 0;
+  int64_t steps_ = 0, multiplications_ = 0;
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

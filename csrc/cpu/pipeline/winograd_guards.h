@@ -211,7 +211,7 @@ class ReluGuard {
 
   // Bounds the errors of all the rows that the pipeline has made.
   void update(const RowPipeline& pipeline) {
-    if (std::exchange(scanned_, pipeline.multiplications()) == pipeline.multiplications()) return;
+    if (std::exchange(scanned_, pipeline.steps()) == pipeline.steps()) return;
     for (int l = 0; l <= plan_.depth(); ++l)
       bounded_[l] = pipeline.next_row(l) * (l ? plan_.layers[l - 1].window() : 1);
     bound_.read_peaks(pipeline, peaks_);

@@ -14,14 +14,14 @@ struct WinogradLayers {
   std::vector<char> chosen;
   bool any = false;
 
-  // Only the first `eligible` layers may use Winograd's method.
-  WinogradLayers(const Plan& plan, const BundleShape& bundles, int eligible) : chosen(plan.depth() + 1) {
-    if (eligible == 0 || cpu_overrides.algorithm == Algorithm::kDirect) return;
+  // Only the `eligible` layers may use Winograd's method.
+  WinogradLayers(const Plan& plan, const BundleShape& bundles, Span eligible) : chosen(plan.depth() + 1) {
+    if (eligible.empty() || cpu_overrides.algorithm == Algorithm::kDirect) return;
     double saving = 0;
     bundles.for_each_layer(plan, [&](int l, const LayerCost& cost) {
       const double saved =
           cpu_overrides.algorithm == Algorithm::kWinograd ? INFINITY : cost.winograd_saving(bundles.count);
-      chosen[l] = saved > 0 && l < eligible;
+      chosen[l] = saved > 0 && eligible.contains(l);
       if (chosen[l]) saving += saved;
     });
     any = saving > bundles.guard_cost(plan);

@@ -1,5 +1,6 @@
 // Chooses the tiles that the backward pass recomputes, and assigns them to lanes. A tile is one winning pixel or, where
-// their receptive fields would add up to more, the bounding box of a view's winners.
+// their receptive fields would add up to more, the bounding box of a view's winners. Saved activations come with the
+// tiles of the forward pass.
 #pragma once
 
 #include <cmath>
@@ -10,6 +11,7 @@
 #include "cpu/conv/identity.h"
 #include "cpu/planner/cost.h"
 #include "cpu/planner/overrides.h"
+#include "cpu/planner/saving.h"
 #include "cpu/planner/winners.h"
 #include "cpu/runtime/bundle.h"
 
@@ -40,14 +42,46 @@ class BackwardTiling {
     if (typical().scattered) list_by_winner();
   }
 
-  int64_t count() const { return static_cast<int64_t>(best_.tiles.size()); }
-  int64_t bundles() const { return best_.bundles(); }
+  // The tasks of the forward pass that hold a winner.
+  BackwardTiling(const Plan& plan, const Arguments& arguments, const std::vector<Winner>& winners, const Saving& saving)
+      : plan_(plan), winners_(winners), may_select_(reads_single_channels(arguments)), saving_(&saving) {
+    const ForwardSchedule& schedule = saving.schedule();
+    Bundle bundle;
+    double pixels = 0;
+    for (int64_t index = 0; index < schedule.tasks(); ++index) {
+      const double before = pixels;
+      for_each_winner(schedule.task(index, bundle), bundle,
+                      [&](int, const Winner& at) { pixels += at.first_at_pixel; });
+      if (pixels > before) tasks_.push_back(index);
+    }
+    const BundleShape shape = best_.typical = schedule.typical();
+    best_.cost = saving.backward_cost() * static_cast<double>(bundles()) / static_cast<double>(schedule.tasks());
+    const double count = static_cast<double>(std::max<int64_t>(bundles(), 1)) / schedule.bands();
+    double saved = saved_by_sparsity(shape, pixels / count, static_cast<double>(winners.size()) / count);
+    if (saving.depth() == plan.depth()) saved -= shape.last_layer_cost(plan) / kBackwardConvolutions;
+    const BackwardTiles forced = cpu_overrides.backward_tiles;
+    best_.sparse = forced > BackwardTiles::kByWinner ? forced != BackwardTiles::kDenseBoxes : saved > 0;
+    best_.cost -= count * std::max(saved, 0.0);
+  }
+
+  // What a tile for each winner costs at most, before the winners are known.
+  static double cost_by_winner(const Plan& plan, int64_t batch) {
+    const int64_t positions = int64_t{plan.scored().area()} * (plan.per_view ? 1 : plan.view_count());
+    const int64_t pixels = batch * (plan.per_view ? plan.view_count() : 1) * std::min<int64_t>(plan.heads, positions);
+    return by_winner(plan, plan.groups * ceil_div<int64_t>(pixels, kLanes)).cost;
+  }
+
+  int64_t count() const { return saving_ ? bundles() * kLanes : static_cast<int64_t>(best_.tiles.size()); }
+  int64_t bundles() const { return saving_ ? static_cast<int64_t>(tasks_.size()) : best_.bundles(); }
   double cost() const { return best_.cost; }
   const BundleShape& typical() const { return best_.typical; }
   // Whether the last layer runs only at the winners.
   bool sparse() const { return best_.sparse; }
   // Whether it also runs only for each winner's own channel.
   bool selects_channels() const { return sparse() && may_select_; }
+  // If this is not null, task() gives each bundle's place in its schedule.
+  const Saving* saving() const { return saving_; }
+  int64_t task(int64_t index) const { return tasks_[index]; }
 
   std::vector<CostTerm> cost_terms() const {
     if (typical().scattered) return {{static_cast<double>(bundles()), typical()}};
@@ -61,6 +95,7 @@ class BackwardTiling {
 
   // Places bundle `index`, lists its winners by row, column and lane, and returns its group.
   int place(int64_t index, Bundle& bundle, std::vector<LaneWinner>& lane_winners) const {
+    if (saving_) return place_task(task(index), bundle, lane_winners);
     const WinnerTile *first = &best_.tiles[best_.starts[index]], *end = best_.tiles.data() + best_.starts[index + 1];
     const bool boxed = !typical().scattered;
     bundle.used = 0;
@@ -72,15 +107,8 @@ class BackwardTiling {
     bundle.place(plan_, tile_box);
     lane_winners.clear();
     for (int lane = 0; lane < bundle.used; ++lane)
-      for (size_t i = first[lane].begin; i < first[lane].end; ++i) {
-        const Winner& winner = winners_[i];
-        lane_winners.push_back({lane, winner.row - bundle.lanes[lane].row, winner.col - bundle.lanes[lane].col,
-                                winner.head, static_cast<Real>(winner.grad), winner.first_at_pixel});
-      }
-    if (boxed && bundle.used > 1) {
-      sort_by(&LaneWinner::col, tile_box.cols, lane_winners);
-      sort_by(&LaneWinner::row, tile_box.rows, lane_winners);
-    }
+      for (size_t i = first[lane].begin; i < first[lane].end; ++i) lane_winners.push_back(in_lane(lane, winners_[i]));
+    arrange(bundle, lane_winners);
     return winners_[first->begin].group;
   }
 
@@ -123,6 +151,51 @@ class BackwardTiling {
     return box;
   }
 
+  static LaneWinner in_lane(int lane, const Winner& at) {
+    return {lane, at.row, at.col, at.head, static_cast<Real>(at.grad), at.first_at_pixel};
+  }
+
+  // Takes the winners of a placed bundle from the last map's coordinates to the tile's, and sorts them.
+  static void arrange(const Bundle& bundle, std::vector<LaneWinner>& lane_winners) {
+    for (LaneWinner& winner : lane_winners) {
+      winner.row -= bundle.lanes[winner.lane].row;
+      winner.col -= bundle.lanes[winner.lane].col;
+    }
+    const Box tile = bundle.tiles.back().valid;
+    if (bundle.used == 1 || tile.area() == 1) return;
+    sort_by(&LaneWinner::col, tile.cols, lane_winners);
+    sort_by(&LaneWinner::row, tile.rows, lane_winners);
+  }
+
+  // Calls visit(lane, winner) for the winners that a task owns. Its bundle is not yet placed.
+  template <class Visit>
+  void for_each_winner(const ForwardSchedule::Task& task, const Bundle& bundle, Visit visit) const {
+    const auto key = [](const Winner& at) { return std::tuple(at.group, at.image, at.view, at.row); };
+    for (int i = 0; i < bundle.used; ++i) {
+      const Lane& lane = bundle.lanes[i];
+      const Span rows = task.owned[i].rows.clipped(task.tile.rows.shifted(lane.row));
+      const auto from_row = [&](int row) {
+        const std::tuple first(task.group, lane.image, lane.view, row);
+        return std::partition_point(winners_.begin(), winners_.end(), [&](auto& at) { return key(at) < first; });
+      };
+      for (auto at = from_row(rows.begin), end = from_row(rows.end); at < end; ++at)
+        if (task.owned[i].cols.contains(at->col)) visit(i, *at);
+    }
+  }
+
+  int place_task(int64_t index, Bundle& bundle, std::vector<LaneWinner>& lane_winners) const {
+    const ForwardSchedule::Task task = saving_->schedule().task(index, bundle);
+    lane_winners.clear();
+    for_each_winner(task, bundle, [&](int lane, const Winner& at) { lane_winners.push_back(in_lane(lane, at)); });
+    bundle.place(plan_, task.tile);
+    arrange(bundle, lane_winners);
+    return task.group;
+  }
+
+  double saved_by_sparsity(const BundleShape& shape, double pixels, double winners) const {
+    return may_select_ ? shape.saved_by_selection(plan_, winners) : shape.saved_at_winners(plan_, pixels);
+  }
+
   // A stable counting sort.
   static void sort_by(int LaneWinner::* field, Span range, std::vector<LaneWinner>& lane_winners) {
     std::vector<size_t> next(range.size() + 1);
@@ -144,10 +217,14 @@ class BackwardTiling {
     for (const Winner& winner : winners_) pixels[winner.group] += winner.first_at_pixel;
     int64_t bundles = 0;
     for (const int64_t count : pixels) bundles += ceil_div<int64_t>(count, kLanes);
+    return by_winner(plan_, bundles);
+  }
+
+  static Choice by_winner(const Plan& plan, int64_t bundles) {
     Choice choice;
-    choice.typical.count = static_cast<double>(bundles) / plan_.groups;
+    choice.typical.count = static_cast<double>(bundles) / plan.groups;
     choice.typical.scattered = true;
-    choice.cost = bundles ? elapsed(choice.typical.cost_of_one(plan_), bundles) : 0;
+    choice.cost = bundles ? elapsed(choice.typical.cost_of_one(plan), bundles) : 0;
     return choice;
   }
 
@@ -219,7 +296,7 @@ class BackwardTiling {
     for_each_sample(choice, [&](const BundleShape& shape, double pixels) {
       total += shape.cost_of_one(plan_);
       const double winners = static_cast<double>(winners_.size()) / static_cast<double>(bundles);
-      saved += may_select_ ? shape.saved_by_selection(plan_, winners) : shape.saved_at_winners(plan_, pixels);
+      saved += saved_by_sparsity(shape, pixels, winners);
       sides = {sides.rows + shape.tile.rows, sides.cols + shape.tile.cols};
     });
     typical.tile = {ceil_div<int>(sides.rows, samples), ceil_div<int>(sides.cols, samples)};
@@ -230,6 +307,8 @@ class BackwardTiling {
   const Plan& plan_;
   const std::vector<Winner>& winners_;
   const bool may_select_;
+  const Saving* const saving_ = nullptr;
+  std::vector<int64_t> tasks_;  // of its schedule, one for each bundle
   Choice best_;
 };
 

@@ -1,5 +1,5 @@
 // Cuts a pass over every score into tasks: one band of rows of one bundle of one group. Only the number of bands
-// depends on the threads, and only for a maximum, where it changes no result.
+// depends on the threads, and only in the forward pass of a maximum, where it changes no result.
 #pragma once
 
 #include <vector>
@@ -29,7 +29,8 @@ class ForwardSchedule {
     }
     const auto [nominal_bands, imbalance] = best_bands(kNominalThreads);
     cost_ *= imbalance;
-    bands_ = plan.output == Output::kMaximum ? best_bands(threads).first : with_cheap_bands(nominal_bands);
+    const bool any_bands = plan.output == Output::kMaximum && pass == Pass::kForward;
+    bands_ = any_bands ? best_bands(threads).first : with_cheap_bands(nominal_bands);
   }
 
   int64_t tasks() const { return bundles_ * bands_; }

@@ -2,7 +2,7 @@
 // No choice here depends on the number of threads.
 //
 // The last tiles overlap their neighbours, so stored scores and their gradient count only in the tile that owns them.
-// Blank tiles are dropped for a maximum only.
+// Blank tiles are dropped only in the forward pass of a maximum.
 #pragma once
 
 #include <cmath>
@@ -25,7 +25,7 @@ class ForwardTiling {
     const int across = std::max(1, static_cast<int>(cols / strip.width + 0.5));
     const int least_down = pass == Pass::kBackward ? fewest_bands(plan, across) : 1;
     ForwardTiling best(plan, images, blocks, pass, {least_down, across}, true);
-    const bool full = images == kLanes, may_drop = plan.output == Output::kMaximum;
+    const bool full = images == kLanes, may_drop = plan.output == Output::kMaximum && pass == Pass::kForward;
     if (full && (!may_drop || computed_share(plan) > kThinShare)) return best;
 
     // With few images, more tiles can fill the idle lanes. A bundle of different tiles cannot use the background.

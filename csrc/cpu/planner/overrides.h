@@ -8,11 +8,14 @@ enum class Layout { kCheapest, kManyLanes, kOneLane };  // see simd.h
 enum class BackwardTiles { kCheapest, kByWinner, kDenseBoxes, kSparseBoxes, kSparseBands };
 // kWinograd applies to every layer that can use it, however slow. The guards still apply.
 enum class Algorithm { kCheapest, kDirect, kWinograd };
+// See saving.h. kAlways saves every layer that can be saved, and the backward pass then reads them.
+enum class Saves { kCheapest, kNever, kAlways };
 
 struct CpuOverrides {
   Layout layout = Layout::kCheapest;
   BackwardTiles backward_tiles = BackwardTiles::kCheapest;
   Algorithm algorithm = Algorithm::kCheapest;
+  Saves saves = Saves::kCheapest;
 };
 
 inline CpuOverrides cpu_overrides;

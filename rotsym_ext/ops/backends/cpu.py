@@ -14,6 +14,8 @@ from ..unrotation.options import Unrotation, unrotated_shape, winners_shape
 from ..unrotation.plan import native_unrotation
 from .buffers import addresses, dense, empty_gradients, narrowed
 
+ACTIVATION_BUDGET = 128 << 20  # the bytes that one call may save for its backward pass
+
 if _target := os.environ.get("ROTSYM_CPU_TARGET"):
     _native.set_cpu_target(_target)
 
@@ -22,17 +24,30 @@ def runner(data: Tensor) -> _native.CpuRunner:
     return _native.CpuRunner(PARALLEL_FOR, torch.get_num_threads(), data.dtype is torch.float64)
 
 
-def forward(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
+def activation_bytes(plan: _native.Plan, images: Tensor) -> int:
+    """The size of the `activations` that a call should get; zero where recomputing them is faster."""
+    return runner(images).activation_bytes(plan, images.shape[0], ACTIVATION_BUDGET)
+
+
+def _memory(activations: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if activations is None else (activations.data_ptr(), activations.nbytes)
+
+
+def forward(
+    plan: _native.Plan, inputs: Sequence[Tensor], options: Options, activations: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     data, shape = dense(inputs), values_shape(inputs, options)
     values, indices = data[0].new_empty(shape), data[0].new_empty((*shape, 3), dtype=torch.int64)
-    runner(values).forward(plan, shape[0], addresses(data), values.data_ptr(), indices.data_ptr())
+    runner(values).forward(plan, shape[0], addresses(data), values.data_ptr(), indices.data_ptr(), _memory(activations))
     return narrowed(values, inputs[0].dtype), indices
 
 
-def score_maps(plan: _native.Plan, inputs: Sequence[Tensor], options: Options) -> Tensor:
+def score_maps(
+    plan: _native.Plan, inputs: Sequence[Tensor], options: Options, activations: Tensor | None = None
+) -> Tensor:
     data = dense(inputs)
     maps = data[0].new_empty(maps_shape(inputs, options))
-    runner(maps).forward(plan, len(maps), addresses(data), maps.data_ptr(), 0)
+    runner(maps).forward(plan, len(maps), addresses(data), maps.data_ptr(), 0, _memory(activations))
     return narrowed(maps, inputs[0].dtype)
 
 
@@ -43,13 +58,16 @@ def backward(
     inputs: Sequence[Tensor],
     needed: Sequence[bool],
     options: Options,
+    activations: Tensor | None = None,
 ) -> list[Tensor]:
     """Contiguous gradients for the inputs that are `needed`. Without `indices`, `grad` is that of all scores."""
     grad, *data = dense([grad, *inputs])
     indices = None if indices is None else indices.contiguous()
     grads = empty_gradients(data, needed)
     grad_at, indices_at = addresses([grad, indices])
-    runner(grad).backward(plan, grad.shape[0], addresses(data), grad_at, indices_at, addresses(grads))
+    runner(grad).backward(
+        plan, grad.shape[0], addresses(data), grad_at, indices_at, addresses(grads), _memory(activations)
+    )
     dtype = inputs[0].dtype
     return [narrowed(tensor, dtype) for tensor in grads if tensor is not None]
 
