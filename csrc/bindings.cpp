@@ -153,7 +153,7 @@ void bind_cpu(py::module_& module) {
       py::arg("after_in_child") = py::cpp_function([] { main_thread = PyThread_get_thread_ident(); }));
   py::class_<CpuRunner>(module, "CpuRunner")
       .def(py::init<uintptr_t, int, bool>())
-      .def("forward", &CpuRunner::forward)
+      .def("forward", &CpuRunner::forward, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg() = Memory())
       .def("backward", &CpuRunner::backward)
       .def("activation_bytes", &CpuRunner::activation_bytes)
       .def("rotate", &CpuRunner::rotate)

@@ -65,7 +65,14 @@ class Plan:
 class CpuRunner:
     def __init__(self, parallel_for: int, threads: int, doubles: bool, /) -> None: ...
     def forward(
-        self, plan: Plan, batch: int, inputs: list[int], values: int, indices: int, activations: tuple[int, int], /
+        self,
+        plan: Plan,
+        batch: int,
+        inputs: list[int],
+        values: int,
+        indices: int,
+        activations: tuple[int, int] = ...,
+        /,
     ) -> int: ...
     def backward(
         self,

@@ -143,9 +143,7 @@ def multiplications(case, inputs):
     options = parse_options(len(case.kernels), **case.options)
     plan = checked_plan(inputs, options)
     values, indices = cpu.forward(plan, inputs, options)
-    return cpu.runner(values).forward(
-        plan, len(values), cpu.addresses(inputs), *cpu.addresses([values, indices]), (0, 0)
-    )
+    return cpu.runner(values).forward(plan, len(values), cpu.addresses(inputs), values.data_ptr(), indices.data_ptr())
 
 
 @contextmanager

@@ -77,7 +77,13 @@ def test_the_first_of_tied_scores_wins_under_winograd(cpu, examples):
         case = random_case(-1 - seed, budget=4e6)
         inputs = case.inputs(torch.float64, integers=True)
         with running_on(cpu, winograd=True):
-            assert torch.equal(case.fused(*inputs).indices, case.plain(*inputs).indices), case
+            indices = case.fused(*inputs).indices
+        right = (indices == case.plain(*inputs).indices).all(-1)
+        if not right.all() and case.options.get("interpolation") == "bilinear":
+            # Blends are no integers, so sums that merely coincide can round apart in direct convolution too.
+            with running_on(cpu):
+                right |= (indices == case.fused(*inputs).indices).all(-1)
+        assert right.all(), case
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3])

@@ -18,14 +18,14 @@ from .plan import check_maps_gradient, check_winners, checked_plan, maps_shape, 
 from .torch_internals import in_forward_mode, in_func_transform
 
 for _signature in (
-    f"_forward_saving(Tensor[] inputs, bool dense, int size, {schema(Options)}) -> Tensor[]",
-    "_backward_from_saved(Tensor grad, Tensor? indices, Tensor activations, Tensor[] inputs, bool[] needed, "
+    f"forward_saving(Tensor[] inputs, bool dense, int size, {schema(Options)}) -> Tensor[]",
+    "backward_from_saved(Tensor grad, Tensor? indices, Tensor activations, Tensor[] inputs, bool[] needed, "
     f"{schema(Options)}) -> Tensor[]",
 ):
     LIBRARY.define(_signature, tags=(torch.Tag.pt2_compliant_tag,))
 
-FORWARD = torch.ops.rotsym_ext._forward_saving.default
-BACKWARD = torch.ops.rotsym_ext._backward_from_saved.default
+FORWARD = torch.ops.rotsym_ext.forward_saving.default
+BACKWARD = torch.ops.rotsym_ext.backward_from_saved.default
 
 _CACHE_LINE = 64
 _spare: dict[int, np.ndarray] = {}  # blocks that no tensor uses, by id and oldest first
