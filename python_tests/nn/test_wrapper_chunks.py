@@ -115,40 +115,75 @@ def test_dropout_repeats_its_mask(reduce, middle):
 OUTSIDE = torch.ones((), dtype=torch.float64, requires_grad=True)
 
 
+class Counts(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+class Checkpointed(nn.BatchNorm2d):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def hooked():
+    layer = nn.Identity()
+    layer.register_forward_hook(lambda _, __, x: x - x.mean(0))
+    return layer
+
+
 @pytest.mark.parametrize(
-    "layer",
+    ("layer", "reason"),
     [
-        Apply(lambda x: x - x.mean(0)),
-        Apply(lambda x: x * OUTSIDE),
-        Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=True)),
-        Apply(lambda x: x + 0 * random.random()),
-        nn.InstanceNorm2d(6, track_running_stats=True),
-        nn.utils.parametrizations.spectral_norm(nn.Conv2d(6, 6, 1)),
+        (Apply(lambda x: x - x.mean(0)), "depends on the others"),
+        (Apply(lambda x: x / len(x)), "on their number"),
+        (Apply(lambda x: x * OUTSIDE), "neither its weight"),
+        (Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=True)), "reentrant"),
+        (Checkpointed(6), "checkpoints batch norm"),
+        (Apply(lambda x: x + 0 * random.random()), "Python's"),
+        (nn.InstanceNorm2d(6, track_running_stats=True), "buffers"),
+        (nn.utils.parametrizations.spectral_norm(nn.Conv2d(6, 6, 1)), "buffers"),
+        (Counts(), "attributes"),
+        (hooked(), "hooks"),
     ],
-    ids=["mixes views", "a foreign weight", "reentrant", "Python's random", "running statistics", "power iteration"],
 )
-def test_a_module_that_chunks_would_change_runs_whole(layer):
+def test_a_module_that_chunks_would_change_runs_whole(layer, reason):
     wrapper = rs.nn.Invariant(unfused(layer).train(), 4, memory_budget=1)
-    assert_plain(wrapper, pictures())
-    assert set(convolutions_in(wrapper, pictures())) == {8}
+    with pytest.warns(UserWarning, match=f"all views at once.*{reason}"):
+        assert_plain(wrapper, pictures())
+        assert set(convolutions_in(wrapper, pictures())) == {8}
+    assert getattr(layer, "calls", 2) == 2
 
 
-def test_by_default_batch_norm_and_side_effects_keep_the_views_together(monkeypatch):
+def test_by_default_batch_norm_keeps_the_views_together(monkeypatch):
     monkeypatch.setattr(rs.nn.chunks.schedule, "CPU_BUDGET", 1)
-
-    class Counts(nn.Module):
-        calls = 0
-
-        def forward(self, x):
-            self.calls += 1
-            return x
-
-    counts = Counts()
-    for middle, batch in [([], 2), ([nn.BatchNorm2d(6)], 16), ([counts], 16)]:
+    for middle, batch in [([], 2), ([nn.BatchNorm2d(6)], 16)]:
         wrapper = rs.nn.Invariant(unfused(*middle).train())
         wrapper(pictures())
         assert set(convolutions_in(wrapper, pictures())) == {batch}
-    assert counts.calls == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"affine": False, "momentum": None}, {"track_running_stats": False}])
+def test_batch_norm_is_precise_in_channels_last(options):
+    layers = [nn.Conv2d(3, 16, 1), nn.BatchNorm2d(16, **options), nn.Tanh(), nn.Conv2d(16, 16, 1), nn.Softplus()]
+    exact = ready(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())).train()
+    wrapper, images = rs.nn.Invariant(copy.deepcopy(exact).float(), 4), pictures(4, 3, 64, 64, grad=True)
+    with Convolutions() as seen:
+        found = step(wrapper, wrapper, images.float())
+    assert seen.are_channels_last[-1]
+    expected = step(lambda x: plain(wrapper, exact, x), exact, images)
+    torch.testing.assert_close(found[::2], expected[::2], rtol=5e-6, atol=5e-7, check_dtype=False)
+    torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=2e-5, check_dtype=False)
+    penalties = []
+    for function, module, x in [
+        (wrapper, wrapper, images.float()),
+        (lambda x: plain(wrapper, exact, x), exact, images),
+    ]:
+        (slope,) = torch.autograd.grad(loss_of(function(x)), x, create_graph=True)
+        penalties.append(torch.autograd.grad(1e4 * slope.square().sum(), next(module.parameters())))
+    torch.testing.assert_close(*penalties, rtol=1e-2, atol=1e-3 * penalties[1][0].abs().max(), check_dtype=False)
 
 
 def test_the_backward_pass_recomputes_the_module_as_it_was():

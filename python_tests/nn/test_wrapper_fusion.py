@@ -19,14 +19,16 @@ from wrapper_cases import (
     block,
     convolutions_in,
     pictures,
+    plain,
     random_case,
     ready,
     small_cnn,
+    step,
 )
 
 import rotsym_ext as rs
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:the module runs on all views")
 
 
 @settings(max_examples=100)
@@ -191,6 +193,14 @@ class Net(nn.Module):
     def tests_a_type(self, x):
         return self.features(x) if isinstance(x, torch.Tensor) and torch.is_tensor(x) else None
 
+    def tests_a_dtype(self, x):
+        y = self.features(x)
+        return y if y.dtype is torch.float64 else -y
+
+    def tests_for_a_graph(self, x):
+        y = self.features(x)
+        return y if y.detach().grad_fn is None else -y
+
     def freezes_a_part(self, x):
         with torch.no_grad():
             y = self.features(x)
@@ -210,7 +220,7 @@ OTHERS = (
 )
 
 
-@pytest.mark.parametrize("name", [*FUSED.split(), *OTHERS.split(), "draws"])
+@pytest.mark.parametrize("name", [*FUSED.split(), *OTHERS.split(), "draws", "tests_a_dtype", "tests_for_a_graph"])
 def test_a_forward_of_the_users_own(name):
     wrapper = rs.nn.Invariant(net_with(getattr(Net, name)), 4)
     twin = copy.deepcopy(wrapper.module)
@@ -255,6 +265,40 @@ def test_what_an_untraced_layer_does_is_not_guessed(forward):
         assert_plain(wrapper, images, twin)
 
 
+TAPPED = None
+
+
+def reads_a_global(self, x):
+    self.block(self.features(x))
+    return TAPPED
+
+
+def reads_a_list(self, x):
+    log = self.log
+    self.block(self.features(x))
+    return log[-1]
+
+
+def reads_an_attribute(self, x):
+    self.block(self.features(x))
+    return self.tapped
+
+
+@pytest.mark.parametrize("forward", [reads_a_global, reads_a_list, reads_an_attribute])
+def test_what_a_hook_keeps_is_read_after_it_ran(forward):
+    module = net_with(forward)
+
+    def keep(_, __, output):
+        global TAPPED
+        TAPPED = module.tapped = output
+        module.log.append(output)
+
+    module.block[0].register_forward_hook(keep)
+    wrapper = rs.nn.Invariant(module, 4)
+    for images in (pictures(), 2 * pictures()):
+        torch.testing.assert_close(wrapper(images), plain(wrapper, module, images))
+
+
 class Doubled(nn.Conv2d):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -293,13 +337,17 @@ def test_amax_shares_the_images_gradient_among_equal_maxima():
 
 @pytest.mark.parametrize(
     ("last", "gains"),
-    [(nn.Tanh(), True), (Apply(lambda x: x.view(len(x), -1)), False), (nn.BatchNorm2d(16).train(), False)],
+    [(nn.Tanh(), True), (Apply(lambda x: x.view(len(x), -1)), False), (nn.Dropout(), False)],
 )
 def test_pytorch_gets_channels_last_views_where_that_changes_nothing(last, gains, monkeypatch):
     monkeypatch.setattr(rs.nn.chunks.schedule, "_TRIAL_PIXELS", 0)
     module = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Tanh(), nn.Conv2d(16, 16, 3), last)
     wrapper, images, layouts = rs.nn.Invariant(module), pictures().float(), []
-    assert_plain(wrapper, images, tolerance=1e-3)
+    results = []
+    for function in (wrapper, lambda x: plain(wrapper, module, x)):
+        with torch.random.fork_rng([]):
+            results.append(step(function, module, images))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
     monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: layouts.append(x.is_contiguous()) or x)
     assert wrapper(images).is_contiguous()
     assert layouts[0] != gains

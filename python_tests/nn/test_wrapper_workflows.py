@@ -11,6 +11,7 @@ from wrapper_cases import Apply, UNet, assert_plain, loss_of, pictures, plain, r
 
 from rotsym_ext.nn import Equivariant, Invariant
 
+pytestmark = pytest.mark.filterwarnings("ignore:the module runs on all views")
 BUILDERS = {
     "mean": lambda **options: Invariant(small_cnn(), 6, **options),
     "maximum": lambda **options: Invariant(small_cnn(nn.AdaptiveMaxPool2d), 6, reduce="max", **options),

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from wrapper_cases import Apply, UNet, assert_plain, loss_of, pictures, plain, ready, small_cnn
+from wrapper_cases import Apply, UNet, assert_plain, pictures, plain, ready, small_cnn
 
 import rotsym_ext as rs
 from rotsym_ext.nn import Equivariant, Invariant
 
 REDUCTIONS = ["mean", "max", "logmeanexp"]
+pytestmark = pytest.mark.filterwarnings("ignore:the module runs on all views")
 BOTH_BUDGETS = pytest.mark.parametrize("budget", [None, 1])
 
 
@@ -138,31 +139,6 @@ def test_a_hugging_face_model(budget):
     assert type(output) is type(model(images))
     assert (output.loss.shape, output["hidden_states"][0].shape) == ((), (2, 4, 4, 4))
     torch.testing.assert_close(output.logits, wrapper(turned(images)).logits)
-
-
-class Conditional(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 2, 3, padding=1), nn.Conv2d(2, 2, 1))
-
-    def forward(self, x, gains, mask=None, *, offsets=None, power=1):
-        y = self.stem(x).relu() * gains[:, :, None, None] ** power
-        return y if mask is None else y * mask[:, None] + offsets["by channel"]
-
-
-@BOTH_BUDGETS
-def test_further_arguments_follow_their_images(budget):
-    module, images = ready(Conditional()), pictures(3, 3, 8, 8)
-    gains, offsets, mask = pictures(3, 2, grad=True), pictures(2, 1, 1, grad=True), images[:, 0] > 0.5
-    keywords = {"offsets": {"by channel": offsets}, "power": 2}
-    wrapper = Equivariant(module, 4, memory_budget=budget)
-    views = [module(images.rot90(k, (2, 3)), gains, mask.rot90(k, (1, 2)), **keywords) for k in range(4)]
-    expected = sum(view.rot90(-k, (2, 3)) for k, view in enumerate(views)) / 4
-    for found in (wrapper(images, gains, mask, **keywords), wrapper(gains=gains, x=images, mask=mask, **keywords)):
-        torch.testing.assert_close(found, expected)
-        grads = [torch.autograd.grad(loss_of(y), [gains, offsets], retain_graph=True) for y in (found, expected)]
-        torch.testing.assert_close(*grads)
-    assert "fused: stem.0, stem.1, relu" in repr(wrapper)
 
 
 @pytest.mark.parametrize("build", [small_cnn, lambda: ready(nn.BatchNorm2d(3)), lambda: Invariant(small_cnn())])

@@ -59,11 +59,12 @@ class Convolutions(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.batches = []
+        self.batches, self.are_channels_last = [], []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is F.conv2d:
             self.batches.append(len(args[0]))
+            self.are_channels_last.append(not args[0].is_contiguous())
         return func(*args, **kwargs or {})
 
 

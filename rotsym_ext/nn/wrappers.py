@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from ..arguments import whole_number
 from ..ops.options import Angles, Fill, Views, check_finite, parse_views
+from .chunks.channels_last import precise_batch_norm
 from .chunks.passes import run_in_chunks
 from .chunks.schedule import plan
 from .chunks.trials import Trials, is_eager
+from .further_arguments import Declared, check_declared, with_roles
 from .views.calls import keywords, parse_call
 from .views.fusion import describe_route, run_module
 from .views.pooling import REDUCTIONS, Pooling
@@ -30,6 +32,7 @@ class _OverViews(Wrapping):
         expand: bool = False,
         fill: Fill = "reflect",
         memory_budget: int | None = None,
+        arguments: Declared | None = None,
     ) -> None:
         super().__init__(module)
         views = parse_views(angles, flip, expand, fill, interpolation)
@@ -38,12 +41,18 @@ class _OverViews(Wrapping):
         self.flip, self.expand, self.fill = views.flip, views.expand, keywords(views)["fill"]
         self.reduce, self.interpolation = reduce, interpolation
         self.memory_budget = None if memory_budget is None else whole_number("memory_budget", memory_budget, 1, 2**63)
+        if arguments is not None:
+            check_declared(module, arguments)
+        self.arguments = dict(arguments or {})
         self._trials = Trials()
         self._views()
 
     def forward(self, images: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         call = parse_call(images, args, kwargs, self._views())
         pooling = Pooling(call, self.reduce, self._TURN_BACK)
+        if args or call.kwargs:
+            call = with_roles(self.module, pooling, self.arguments, self._trials)
+            pooling = pooling._replace(call=call)
         if call.views.expand:
             pooling = pooling._replace(call=call._replace(padding=self._trials.padding(self.module, pooling)))
         try:
@@ -55,15 +64,17 @@ class _OverViews(Wrapping):
             raise ValueError(f"pooling leaves no position in a {height}×{width} image: {error}") from error
 
     def _pooled(self, pooling: Pooling) -> Any:
-        module = self.module
         if is_eager(pooling.call.images):
-            pooling, schedule = plan(module, pooling, self._trials, self.memory_budget)
+            pooling, schedule, has_batch_norm = plan(self.module, pooling, self._trials, self.memory_budget)
             if schedule is not None:
-                return run_in_chunks(module, pooling, schedule)
-        return pooling.of_output(run_module(module, pooling.call, None))
+                return run_in_chunks(self.module, pooling, schedule)
+            if has_batch_norm and pooling.call.channels_last:
+                with precise_batch_norm():
+                    return pooling.of_output(run_module(self.module, pooling.call, None))
+        return pooling.of_output(run_module(self.module, pooling.call, None))
 
     def extra_repr(self) -> str:
-        names = ("angles", "flip", "reduce", "interpolation", "expand", "fill", "memory_budget")
+        names = ("angles", "flip", "reduce", "interpolation", "expand", "fill", "memory_budget", "arguments")
         options = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return "\n".join([options, *describe_route(self.module)])
 
@@ -83,6 +94,8 @@ class Invariant(_OverViews):
         angles, flip, interpolation, expand, fill: the views, as in `rotate`.
         reduce: "mean", "max" or "logmeanexp".
         memory_budget: bytes of activations, past which the views run in chunks. See docs/wrappers.md for the default.
+        arguments: for a further argument's name, whether to "share" its tensors among all views, "repeat" their rows
+            for each image's views, or "rotate" their maps with the images. Needed only where a call asks for it.
     """
 
     _TURN_BACK = False

@@ -177,7 +177,7 @@ class _Recomputed(torch.autograd.Function):
         job, needed, again = ctx.job, ctx.needs_input_grad[2:], torch.is_grad_enabled()
         with torch.enable_grad():
             tensors = [x.view_as(x) for x in ctx.saved_tensors] if again else aliases(ctx.saved_tensors)
-            count = 1 + len(job.pooling.call.per_image)
+            count = 1 + len(job.pooling.call.roles)
             pooling = job.pooling._replace(call=job.pooling.call.with_tensors(tensors[:count]))
             module = replicate(ctx.module, tensors[count:])
             inputs = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]

@@ -1,7 +1,8 @@
-"""Trial runs of a module's replica on two views, which show whether its views can run apart, and in what memory."""
+"""Trial runs of a module's replica on a few views, which show whether its views can run apart, and in what memory."""
 
 import math
 import random
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from .batch_norm import BatchNormCall, Statistics, TrainingBatchNorms
 from .randomness import generator_state, seeded
 from .replicas import aliases, replicate, weights_of
 
-TWO_VIEWS = [Block(slice(None), 0, 1)]  # of two images
+FIRST_VIEWS = [Block(slice(None), 0, 1)]
 
 
 class Profile(NamedTuple):
@@ -31,18 +32,22 @@ class Profile(NamedTuple):
     outputs: int  # numbers for each view
     has_batch_norm: bool  # in training mode
     is_random: bool
-    has_side_effects: bool  # on its attributes
     is_differentiated: bool
     gains_channels_last: bool
     weight_bytes: int
 
 
-def two_images(call: Call, seed: int) -> Call:
-    """Noise, since equal images would hide a layer that mixes them. The first image is the same for every seed."""
+class _Inseparable(Exception):
+    """Says why the views must run together."""
+
+
+def on_noise(call: Call, *seeds: int) -> Call:
+    """With an image for each seed, since equal images would hide a layer that mixes them."""
     shape = call.images.shape[1:]
-    noise = [torch.rand(shape, generator=torch.Generator().manual_seed(each), device="cpu") for each in (0, seed)]
+    noise = [torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu") for seed in seeds]
     images, *others = aliases(call.tensors())
-    others = [other[[0, 0]] if own else other for other, own in zip(others, call.per_image, strict=True)]
+    rows = [seed % len(images) for seed in seeds]
+    others = [other if role == "share" else other[rows] for other, role in zip(others, call.roles, strict=True)]
     return call.with_tensors(aliases([torch.stack(noise).to(images).requires_grad_(images.requires_grad), *others]))
 
 
@@ -52,7 +57,7 @@ class _Meter(TorchFunctionMode):
     def __init__(self, weights: list[Tensor]) -> None:
         super().__init__()
         self._weight_shapes = {tuple(sorted(weight.shape)) for weight in weights}
-        self.largest = 0
+        self.largest = self.saves = 0
         self.saved: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,6 +67,7 @@ class _Meter(TorchFunctionMode):
         return result
 
     def save(self, tensor: Tensor) -> None:
+        self.saves += 1
         if self._is_activation(tensor):
             self.saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
@@ -69,14 +75,16 @@ class _Meter(TorchFunctionMode):
         return tensor.layout is torch.strided and tuple(sorted(tensor.shape)) not in self._weight_shapes
 
 
-def profile_of(module: nn.Module, pooling: Pooling) -> Profile | None:
-    """None if the views must run together."""
+def profile_of(module: nn.Module, pooling: Pooling) -> Profile | str:
+    """Or why the views must run together."""
     before = _other_generators()
     try:
-        profile = _compare_two_runs(module, pooling)
-    except Exception:  # the real call, on all views, shows whether that was the module's fault or the trial's
-        return None
-    return profile if _other_generators() == before else None
+        profile = _compare_runs(module, pooling)
+    except _Inseparable as reason:
+        return str(reason)
+    except Exception as error:  # the real call, on all views, shows whether that was the module's fault or the trial's
+        return f"it raises {type(error).__name__} on a few views"
+    return profile if _other_generators() == before else "it draws from Python's or NumPy's random generator"
 
 
 def _other_generators() -> Any:
@@ -85,43 +93,40 @@ def _other_generators() -> Any:
     return random.getstate(), state[1].tobytes(), *state[2:]
 
 
-def _compare_two_runs(module: nn.Module, pooling: Pooling) -> Profile | None:
-    """Views can run apart if one's results do not depend on the other, and the buffers stay as they are."""
+def _compare_runs(module: nn.Module, pooling: Pooling) -> Profile:
+    """Views can run apart if one's results do not depend on the others, and the module stays as it is."""
     weights = aliases(weights_of(module))
     replica, device, firsts = replicate(module, weights, hooks=False), pooling.call.images.device, []
     for seed in (1, 2):  # the first run may fill caches, which is no side effect
-        call, meter, norms = two_images(pooling.call, seed), _Meter(weights), TrainingBatchNorms(_normalise_alone)
+        call, meter = on_noise(pooling.call, 0, seed), _Meter(weights)
+        norms = TrainingBatchNorms(partial(_normalise_alone, 2, meter))
         attributes, buffers = _attributes(replica), [buffer.clone() for buffer in _buffers(replica)]
         with seeded(device, 0), torch.autograd.graph.saved_tensors_hooks(meter.save, lambda nothing: nothing):
             state = generator_state(device)
             with meter, norms:
-                output = run_module(replica, call, TWO_VIEWS)
+                output = run_module(replica, call, FIRST_VIEWS)
             is_random = generator_state(device) != state
         pooling.check(output, 2)
         outputs = leaves(output)
         if not all(each.ndim > 0 and each.is_floating_point() for each in outputs):
-            return None
-        nodes, inputs = _graph(outputs), set(map(id, [*weights, *call.tensors()]))
-        # Recomputation must find every gradient, and reentrant checkpointing hides its own.
-        if any(id(node.variable) not in inputs for node in nodes if hasattr(node, "variable")):
-            return None
-        if any("CheckpointFunction" in node.name() for node in nodes):
-            return None
+            raise _Inseparable("it returns a scalar or whole numbers")
+        nodes = _recomputable_graph(outputs, [*weights, *call.tensors()])
         firsts.append([each.detach()[0] for each in outputs])
-    if not all(map(_alike, *firsts)) or not all(map(torch.equal, buffers, _buffers(replica))):
-        return None
-    pixels, has_side_effects = 2 * math.prod(call.canvas()), not _same_attributes(attributes, _attributes(replica))
-    # In channels-last, batch norm sums with a hundred times the error, and dropout draws other masks.
-    keeps_layout = norms.count > 0 or is_random or any(map(_is_users_function, nodes))
+    if not all(map(torch.equal, buffers, _buffers(replica))) or not _same_attributes(attributes, _attributes(replica)):
+        raise _Inseparable("it changes its buffers or attributes")
+    # Three views would draw other random numbers than two.
+    if not all(map(_alike, *firsts)) or not (is_random or _gives(replica, on_noise(call, 0, 1, 2), firsts[0])):
+        raise _Inseparable("one view's result depends on the others, or on their number")
+    may_gain = _may_gain_channels_last(replica, call) and not any(map(_is_users_function, nodes))
+    pixels = 2 * math.prod(call.canvas())
     return Profile(
         saved=sum(tensor.untyped_storage().nbytes() for tensor in meter.saved.values()) / pixels,
         largest=meter.largest / pixels,
         outputs=sum(each.numel() for each in firsts[0]),
         has_batch_norm=norms.count > 0,
         is_random=is_random,
-        has_side_effects=has_side_effects,
         is_differentiated=bool(nodes),
-        gains_channels_last=not keeps_layout and _gains_channels_last(replica, call, firsts[1]),
+        gains_channels_last=may_gain and _gives(replica, call._replace(channels_last=True), firsts[1]),
         weight_bytes=sum(weight.nbytes for weight in weights),
     )
 
@@ -131,30 +136,41 @@ def _is_users_function(node: Any) -> bool:
     return isinstance(node, BackwardCFunction) and not issubclass(node._forward_cls, Function)  # type: ignore[attr-defined]
 
 
-def _gains_channels_last(replica: nn.Module, call: Call, expected: list[Tensor]) -> bool:
+def _may_gain_channels_last(replica: nn.Module, call: Call) -> bool:
     """oneDNN's convolutions and pooling are faster in it, where the channels fill a vector."""
     wide = [part for part in replica.modules() if isinstance(part, nn.Conv2d) and part.out_channels >= 16]
     if not call.images.is_cpu or call.images.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return False
-    if len(wide) < 2 or any(isinstance(part, (nn.InstanceNorm2d, nn.GroupNorm)) for part in replica.modules()):
-        return False
+    return len(wide) >= 2 and not any(isinstance(part, (nn.InstanceNorm2d, nn.GroupNorm)) for part in replica.modules())
+
+
+def _gives(replica: nn.Module, call: Call, expected: list[Tensor]) -> bool:
+    """Whether the first view's results are these, though sums may be in another order."""
+    norms = TrainingBatchNorms(partial(_normalise_alone, len(call.images), None))
     try:
-        with torch.no_grad():
-            outputs = leaves(run_module(replica, call._replace(channels_last=True), TWO_VIEWS))
-    except RuntimeError:  # `view` needs the usual layout
+        with torch.no_grad(), seeded(call.images.device, 0), norms:
+            outputs = leaves(run_module(replica, call, FIRST_VIEWS))
+    except RuntimeError:  # as from `view`, which needs the usual layout
         return False
     return all(_alike(first, output[0], 1000) for first, output in zip(expected, outputs, strict=True))
 
 
-def _normalise_alone(_: int, call: BatchNormCall) -> Tensor:
-    """By the first view's statistics, so that only other layers can make it depend on the second."""
-    statistics = Statistics.of(call.input.detach()[: call.input.shape[0] // 2])
+def _normalise_alone(views: int, meter: _Meter | None, _: int, call: BatchNormCall) -> Tensor:
+    """By the first view's statistics, so that only other layers can make it depend on the others."""
+    if meter is not None and torch.is_grad_enabled():
+        before = meter.saves
+        torch.ones((), requires_grad=True).exp()
+        if meter.saves == before:  # a checkpoint took the tensor, and would recompute with a chunk's statistics
+            raise _Inseparable("it checkpoints batch norm in training mode")
+    statistics = Statistics.of(call.input.detach()[: call.input.shape[0] // views])
     statistics.variance += 1e-2  # a view's one value in a channel has none
     statistics.mean /= 2  # which would also hide every layer before
     return statistics.normalise(call)
 
 
 def _alike(first: Tensor, second: Tensor, roundings: int = 8) -> bool:
+    if first.shape != second.shape:
+        return False
     scale = float(first.nan_to_num(0, 0, 0).abs().max()) if first.numel() else 0.0
     return torch.allclose(first, second, rtol=0, atol=roundings * torch.finfo(first.dtype).eps * scale, equal_nan=True)
 
@@ -180,12 +196,16 @@ def _same_attributes(before: list[Any], after: list[Any]) -> bool:
     return len(before) == len(after) and all(old is new for old, new in zip(before, after, strict=True))
 
 
-def _graph(outputs: list[Tensor]) -> set[Any]:
-    """The nodes of autograd that lead to the outputs."""
+def _recomputable_graph(outputs: list[Tensor], inputs: list[Tensor]) -> set[Any]:
+    """The nodes of autograd that lead to the outputs. Recomputation finds the gradients of `inputs` only."""
     seen, nodes = set(), [output.grad_fn for output in outputs]
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [source for source, _ in node.next_functions]
+    if {id(node.variable) for node in seen if hasattr(node, "variable")} - set(map(id, inputs)):
+        raise _Inseparable("it differentiates a tensor that is neither its weight nor its argument")
+    if any("CheckpointFunction" in node.name() for node in seen):
+        raise _Inseparable("reentrant checkpointing hides its gradients")
     return seen

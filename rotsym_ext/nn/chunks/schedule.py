@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -9,11 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.options import Views, view_count
-from ...ops.torch_internals import has_global_hooks
 from ..views.calls import Block
 from ..views.pooling import Pooling
 from .profile import Profile
-from .replicas import has_users_hooks
 from .trials import Trials
 
 CPU_BUDGET = 2**30
@@ -35,24 +34,30 @@ class Schedule(NamedTuple):
     profile: Profile
 
 
-def plan(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None) -> tuple[Pooling, Schedule | None]:
-    """The call in its best layout, and its chunks, or None for one run on all views."""
+class Plan(NamedTuple):
+    pooling: Pooling  # with the call in its best layout
+    schedule: Schedule | None = None  # None is one run on all views
+    has_batch_norm: bool = False  # in training mode, as far as a trial showed
+
+
+def plan(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None) -> Plan:
     call = pooling.call
     images, views = call.images, view_count(call.views)
     count, pixels = images.shape[0] * views, math.prod(call.canvas())
     limit = budget or _default_budget(images.device)
     surely_fits = count * pixels * max(_GENEROUS_COST, 64 * images.shape[1]) <= limit
-    if count < 4 or (surely_fits and count * pixels < _TRIAL_PIXELS) or has_global_hooks():
-        return pooling, None
-    if (profile := trials.profile(module, pooling)) is None:
-        return pooling, None
-    is_watched = profile.has_side_effects or has_users_hooks(module)
-    if budget is None and (is_watched or profile.has_batch_norm):  # chunks would be seen, or would cost many passes
+    if count < 4 or (surely_fits and count * pixels < _TRIAL_PIXELS):
+        return Plan(pooling)
+    if isinstance(profile := trials.profile(module, pooling), str):
+        if budget is not None and not surely_fits:
+            warnings.warn(f"the module runs on all views at once, whatever memory_budget, as {profile}", stacklevel=2)
+        return Plan(pooling)
+    if budget is None and profile.has_batch_norm:  # chunks would cost many passes
         limit = max(limit, _memory(images.device) // 2)
     passing, saved = max(1.0, 3 * pixels * profile.largest), pixels * profile.saved  # an input, an output, a workspace
     same_chunks = profile.has_batch_norm or profile.is_random  # in every pass
     few_winners = pooling.reduce == "max" and 3 * profile.outputs <= views and count * pixels >= _WINNERS_PIXELS
-    few_winners = few_winners and profile.is_differentiated and not (is_watched or same_chunks)
+    few_winners = few_winners and profile.is_differentiated and not same_chunks
 
     def size_for(cost: float) -> int:
         return max(2, int(limit / _CHUNKS_IN_BUDGET / cost))  # one view alone would trip a module that calls squeeze()
@@ -66,9 +71,10 @@ def plan(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None
         recomputed = chain.from_iterable(_blocks(len(images), call.views, smaller) if recompute else ())
         schedule = Schedule(_blocks(len(images), call.views, size), list(recomputed), smaller, profile)
     # Each run converts the weights to the views' layout, which small maps do not repay.
-    if profile.gains_channels_last and not is_watched and min(size, count) * passing >= profile.weight_bytes:
+    repays = min(size, count) * passing >= profile.weight_bytes
+    if profile.gains_channels_last and repays and not (schedule and profile.has_batch_norm):
         pooling = pooling._replace(call=call._replace(channels_last=True))
-    return pooling, schedule
+    return Plan(pooling, schedule, profile.has_batch_norm)
 
 
 def _default_budget(device: torch.device) -> int:

@@ -1,19 +1,20 @@
 """What a wrapper learns about its module from trial runs of a replica, and for how long it remembers."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...ops.torch_internals import in_forward_mode, in_func_transform
+from ...ops.torch_internals import has_global_hooks, in_forward_mode, in_func_transform
 from ..nested import leaves
 from ..views.calls import Call
 from ..views.fusion import run_module
 from ..views.pooling import Pooling
-from .profile import TWO_VIEWS, Profile, profile_of, two_images
+from .profile import FIRST_VIEWS, Profile, on_noise, profile_of
 from .randomness import seeded
-from .replicas import can_replicate, replicate, weights_of
+from .replicas import can_replicate, has_users_hooks, replicate, weights_of
 
 _MULTIPLES = (16, 32, 64, 128)  # that a U-Net may need of the canvas's side
 _REMEMBERED = 64
@@ -33,10 +34,15 @@ class Trials:
         self._known: dict[int, Any] = {}
         self._paddings: dict[tuple[int, int], int] = {}
 
-    def profile(self, module: nn.Module, pooling: Pooling) -> Profile | None:
-        """None if the views must run together."""
-        rows, cols = pooling.call.canvas()
-        return self._recall(profile_of, module, pooling, (rows * cols).bit_length() // 2)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_known": {}}  # its keys hold in this process only
+
+    def profile(self, module: nn.Module, pooling: Pooling) -> Profile | str:
+        """Or why the views must run together."""
+        if has_global_hooks() or has_users_hooks(module):
+            return "it has hooks, which must see all views, once"
+        size = math.prod(pooling.call.canvas()).bit_length() // 2, len(pooling.call.images) > 1 and pooling.call.roles
+        return self.recall(profile_of, module, pooling, size) or "it cannot be copied for a trial run"
 
     def padding(self, module: nn.Module, pooling: Pooling) -> int:
         """What an expanded canvas lacks, on each side, of a size that the module can take."""
@@ -46,12 +52,13 @@ class Trials:
             return self._paddings.get(size, 0) if self._paddings else 0
         if size[0] % 2 or size[1] % 2 or images.shape[0] == 0:
             return 0
-        padding = self._recall(_padding, module, pooling, size) or 0
+        padding = self.recall(_padding, module, pooling, size) or 0
         if padding or size in self._paddings:
             self._paddings[size] = padding
         return padding
 
-    def _recall(self, trial: Any, module: nn.Module, pooling: Pooling, size: Any) -> Any:
+    def recall(self, trial: Callable[[nn.Module, Pooling], Any], module: nn.Module, pooling: Pooling, size: Any) -> Any:
+        """The trial's result for this module and size, or None if the module has no replica."""
         key = hash((trial, size, *_signature(module, pooling.call)))
         try:
             return self._known[key]
@@ -66,7 +73,7 @@ class Trials:
 def _signature(module: nn.Module, call: Call) -> Iterator[Any]:
     """All that may change what a module does, but for its counters."""
     device = call.images.device
-    yield device, call.images.shape[1], call.keyword, *call.kwargs, call.per_image, torch.is_grad_enabled()
+    yield device, call.images.shape[1], call.keyword, *call.kwargs, call.roles, torch.is_grad_enabled()
     yield torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     yield from ((tensor.ndim, tensor.dtype, tensor.requires_grad) for tensor in call.tensors())
     yield from leaves((call.args, call.kwargs), (bool, str))
@@ -77,13 +84,13 @@ def _signature(module: nn.Module, call: Call) -> Iterator[Any]:
 
 def _padding(module: nn.Module, pooling: Pooling) -> int:
     """The least with which the module runs and, if any gives that, returns maps of a whole fraction of the canvas."""
-    call, side = two_images(pooling.call, 1), pooling.call.canvas()[0]
+    call, side = on_noise(pooling.call, 0, 1), pooling.call.canvas()[0]
     replica, running = replicate(module, weights_of(module), hooks=False), []
     for padding in dict.fromkeys([0, *(-side % multiple // 2 for multiple in _MULTIPLES)]):
         padded = pooling._replace(call=call._replace(padding=padding))
         try:
             with torch.no_grad(), seeded(call.images.device, 0):
-                outputs = leaves(run_module(replica, padded.call, TWO_VIEWS))
+                outputs = leaves(run_module(replica, padded.call, FIRST_VIEWS))
         except Exception:  # if no size suits it, the real call raises its error
             continue
         sides = [output.shape[-1] for output in outputs if padded.is_map(output.shape[1:])]

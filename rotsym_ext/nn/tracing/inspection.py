@@ -1,5 +1,6 @@
 """What can be told about a user's module without calling it."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -36,3 +37,9 @@ def is_torchs(code: Any) -> bool:
 
 def runs_users_code(module: nn.Module) -> bool:
     return any(has_hooks(part) or is_patched(part) or not is_torchs(type(part).forward) for part in module.modules())
+
+
+def parameters_of(module: nn.Module) -> list[inspect.Parameter]:
+    """Those of its forward, without `self`. A scripted module shows none."""
+    forward = getattr(type(module), "forward", None)
+    return list(inspect.signature(forward).parameters.values())[1:] if inspect.isfunction(forward) else []

@@ -2,7 +2,8 @@
 
 torch.fx would patch `Module.__call__` for the whole process while it traces, and run the forward's side effects. Here
 the function runs with globals, closure and arguments that are immutable or stand-ins, and every call that it makes is
-recorded, or run in the same way, or refused.
+recorded, or run in the same way, or refused. torch.fx would also take the wrong branch of `isinstance(x, Tensor)`, and
+lose a `with torch.no_grad()`.
 """
 
 import builtins
@@ -10,17 +11,19 @@ import dataclasses
 import dis
 import functools
 import inspect
+import math
 import operator
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
+from itertools import pairwise
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..nested import map_leaves
+from ..nested import leaves, map_leaves
 from .inspection import is_torchs, runs_users_code
-from .program import Constant, Slot
+from .program import Constant, Slot, Step
 from .stand_ins import StandIn, Symbol, Untraceable
 
 if TYPE_CHECKING:
@@ -51,6 +54,9 @@ def _read_code(code: CodeType) -> _Code:
     refusals = [_REFUSED.get(each.opname) for each in instructions] + [each.refusal for each in inner]
     if any(each.opname == "STORE_DEREF" and each.argval in code.co_freevars for each in instructions):
         refusals.append("it sets a nonlocal variable")
+    for before, each in pairwise(instructions):
+        if each.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None):
+            refusals.append("it compares by `is`")
     names = frozenset(each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
     return _Code(
         names.union(*(each.global_names for each in inner)),
@@ -89,12 +95,26 @@ class Sandbox:
         return self._stand_ins[id(value)]
 
     def attribute(self, owner: Any, name: str, attribute: str) -> Any:
-        if not isinstance(owner, ModuleType):
-            if inspect.isdatadescriptor(getattr(type(owner), attribute, None)):
-                raise Untraceable(f"it reads the property {attribute}")
-            if any(step.target is owner for step in self._tracer.steps) and runs_users_code(owner):
-                raise Untraceable(f"it reads {name}.{attribute}, which the call of {name} may change")
-        return self.expose(getattr(owner, attribute), f"{name}.{attribute}" if name else attribute)
+        path = f"{name}.{attribute}" if name else attribute
+        if not isinstance(owner, ModuleType) and inspect.isdatadescriptor(getattr(type(owner), attribute, None)):
+            raise Untraceable(f"it reads the property {attribute}")
+        value = getattr(owner, attribute)
+        if attribute != "training" and owner is not torch and owner is not math:
+            self.read(value, path)
+        return self.expose(value, path)
+
+    def read(self, value: Any, name: str) -> None:
+        """The steps run only later, so data must not be read after one that may change it, as a hook may."""
+        if _is_data(value) and (step := self._step_with_users_code()):
+            raise Untraceable(f"it reads {name}, which the call of {step.name} may change")
+
+    def _step_with_users_code(self) -> Step | None:
+        for step in self._tracer.steps:
+            callees = [step.target, *(each.value for each in leaves((step.args, step.kwargs), Constant))]
+            for callee in filter(callable, callees):
+                if runs_users_code(callee) if isinstance(callee, nn.Module) else _is_users_function(callee):
+                    return step
+        return None
 
     def call(self, callee: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(callee, nn.Module):
@@ -118,20 +138,19 @@ class Sandbox:
         code = _read_code(function.__code__)
         if code.refusal:
             raise Untraceable(code.refusal)
-        scope: dict[str, Any] = {"__builtins__": {}}
-        for name in code.global_names:
-            source = function.__globals__ if name in function.__globals__ else vars(builtins)
-            if name in source:
-                scope[name] = self.expose(source[name], name)
-        cells = tuple(CellType(self.expose(cell.cell_contents)) for cell in function.__closure__ or ())
+        known = ChainMap(function.__globals__, vars(builtins))
+        outer = {name: known[name] for name in code.global_names if name in known}
+        scope = {"__builtins__": {}, **{name: self.expose(value, name) for name, value in outer.items()}}
+        enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
+        cells = tuple(CellType(self.expose(value)) for value in enclosed)
         confined = FunctionType(function.__code__, scope, None, self.expose(function.__defaults__), cells)
         confined.__kwdefaults__ = {key: self.expose(value) for key, value in (function.__kwdefaults__ or {}).items()}
         result = confined(*args, **kwargs)
+        for name, value in [*outer.items(), *zip(function.__code__.co_freevars, enclosed, strict=True)]:
+            self.read(value, name)  # at any time during the run
         # `is None` cannot be recorded, and a symbol may stand for None once a user's module has made it.
-        if code.tests_identity:
-            for step in self._tracer.steps:
-                if isinstance(step.target, nn.Module) and runs_users_code(step.target):
-                    raise Untraceable(f"it may test whether {step.name} returns None")
+        if code.tests_identity and (step := self._step_with_users_code()):
+            raise Untraceable(f"it may test whether {step.name} returns None")
         return result
 
     def _enter(self, value: Any) -> Any:
@@ -160,3 +179,11 @@ def _holds_fields(callee: Any) -> bool:
     return isinstance(callee, type) and (
         callee is OrderedDict or hasattr(callee, "_fields") or dataclasses.is_dataclass(callee)
     )
+
+
+def _is_data(value: Any) -> bool:
+    return not callable(value) and not isinstance(value, ModuleType)
+
+
+def _is_users_function(callee: Any) -> bool:
+    return isinstance(callee, (FunctionType, MethodType, functools.partial)) and not is_torchs(callee)

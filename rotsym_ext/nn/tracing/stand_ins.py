@@ -30,6 +30,8 @@ class Symbol:
         return self._known_as
 
     def __getattr__(self, name: str) -> "Symbol":
+        if name in ("grad", "grad_fn"):  # may be None, and no symbol is
+            raise Untraceable(f"it reads a tensor's {name}")
         return _Attribute(self, name)
 
     def __iter__(self) -> Iterator["Symbol"]:
@@ -94,18 +96,18 @@ class StandIn:
         return self.__sandbox.call(self.__value, self.__name, args, kwargs)
 
     def __bool__(self) -> bool:
-        return bool(self.__value)
+        return bool(self.__read())
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, Symbol):
             return NotImplemented
-        return self.__value == (other.__value if isinstance(other, StandIn) else other)
+        return self.__read() == (other.__read() if isinstance(other, StandIn) else other)
 
     def __hash__(self) -> int:
         return hash(self.__value)
 
     def __format__(self, specification: str) -> str:
-        return format(self.__value, specification)
+        return format(self.__read(), specification)
 
     def __len__(self) -> int:
         return len(self.__container())
@@ -119,4 +121,8 @@ class StandIn:
     def __container(self) -> Any:
         if not isinstance(self.__value, _CONTAINERS):
             raise Untraceable(f"it looks into {self.__name}")
+        return self.__read()
+
+    def __read(self) -> Any:
+        self.__sandbox.read(self.__value, self.__name)
         return self.__value

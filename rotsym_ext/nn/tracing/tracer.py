@@ -14,7 +14,10 @@ _AFTER_CHAIN = Operation("other", "it follows a step that is not fused")
 
 
 def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
-    """The arguments are slots and constants. Nothing is computed, and nothing changes in the module."""
+    """The arguments are slots and constants. Nothing is computed, and nothing changes in the module.
+
+    A program whose first step cannot be fused is never run, and may be cut short after that step.
+    """
     tracer = Tracer()
     return Program(tracer.steps, tracer.call("", module, args, kwargs))
 
@@ -33,6 +36,8 @@ class Tracer:
             value = args[0]
             for child_name, child in module._modules.items():  # named_children() drops a layer that is used twice
                 value = self.call(f"{name}.{child_name}" if name else child_name, child, (value,), {})  # type: ignore[arg-type]
+                if len(self.steps) == 1 and not self._fusable:
+                    break
             return value
         if is_torchs(type(module).forward) or torch.compiler.is_compiling():  # the compiler cannot follow the sandbox
             return self.record(name, module, args, kwargs)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ... import ops
 from ...ops.checks import check_images, check_tensors
@@ -28,15 +28,15 @@ Chunk = Sequence[Block] | None  # what one call of the module sees; None is ever
 class Call(NamedTuple):
     """The images go to the module first, or by `keyword`. Each view gets `padding` more pixels on every side.
 
-    `per_image` says of each tensor among the other arguments whether it has a row for each image.
+    `roles` has "share", "repeat" or "rotate" for each tensor among the other arguments.
     """
 
     images: Tensor
     keyword: str | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    per_image: tuple[bool, ...]
     views: Views
+    roles: tuple[str, ...] = ()
     padding: int = 0
     channels_last: bool = False  # the layout that the module gets its views in
 
@@ -62,14 +62,15 @@ class Call(NamedTuple):
     def arguments(self, batch: Any, chunk: Chunk) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What to call the module with, where `batch` stands for the chunk's views."""
         args, kwargs = self.args, self.kwargs
-        if self.per_image:
-            tensors = zip(leaves((args, kwargs)), self.per_image, strict=True)
-            args, kwargs = with_leaves((args, kwargs), [self._for_views(x, chunk) if own else x for x, own in tensors])
+        if self.roles:
+            tensors = zip(leaves((args, kwargs)), self.roles, strict=True)
+            args, kwargs = with_leaves((args, kwargs), [self._for_views(*each, chunk) for each in tensors])
         return ((batch, *args), kwargs) if self.keyword is None else (args, {self.keyword: batch, **kwargs})
 
-    def _for_views(self, tensor: Tensor, chunk: Chunk) -> Tensor:
-        """A map of each image turns with it, and anything else of each image is repeated."""
-        if tensor.ndim < 3 or tensor.shape[-2:] != self.images.shape[-2:]:
+    def _for_views(self, tensor: Tensor, role: str, chunk: Chunk) -> Tensor:
+        if role == "share":
+            return tensor
+        if role == "repeat":
             blocks = chunk or [Block(slice(None), 0, view_count(self.views))]
             return torch.cat([tensor[block.images].repeat_interleave(block.views, 0) for block in blocks])
         views = self.views._replace(fill=None if self.views.fill is None else 0.0, channel_fills=())
@@ -102,11 +103,7 @@ def parse_call(images: Any, args: tuple[Any, ...], kwargs: dict[str, Any], views
         raise TypeError(f"the first argument must be a tensor of (N, C, H, W) images, got {type(images).__name__}")
     check_tensors([images])
     check_images(images.shape, views)
-    per_image = [
-        tensor.ndim > 0 and not isinstance(tensor, nn.Parameter) and bool(tensor.shape[0] == images.shape[0])
-        for tensor in (leaves((args, kwargs)) if args or kwargs else ())
-    ]
-    return Call(images, keyword, args, kwargs, tuple(per_image), views)
+    return Call(images, keyword, args, kwargs, views)
 
 
 def on_views(op: Callable[..., Tensor], images: Tensor, views: Views, chunk: Chunk) -> Tensor:

@@ -1,6 +1,5 @@
 """Running a module on a chunk of views, with the chain at its start on the kernels where that is faster."""
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from ... import ops
 from ...ops.functional import needs_plain_torch
 from ...ops.torch_internals import has_global_hooks
 from ..tracing.chain import Chain, as_network, describe, find_chain
+from ..tracing.inspection import parameters_of
 from ..tracing.program import INPUT, Constant, Program, Slot
 from ..tracing.tracer import trace
 from .calls import Call, Chunk, on_views
@@ -81,10 +81,8 @@ def _cut(chain: Chain, layers: int, reason: str) -> Chain:
 
 def _further_arguments(module: nn.Module) -> int:
     """How many the forward needs besides the images."""
-    forward = getattr(type(module), "forward", None)
-    if not inspect.isfunction(forward):
-        return 0
-    return max(0, forward.__code__.co_argcount - len(forward.__defaults__ or ()) - 2)
+    further = parameters_of(module)[1:]
+    return sum(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in further)
 
 
 def _each(args: tuple[Any, ...], kwargs: dict[str, Any], function: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
