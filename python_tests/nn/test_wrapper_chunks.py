@@ -177,10 +177,8 @@ def test_batch_norm_is_precise_in_channels_last(options):
     torch.testing.assert_close(found[::2], expected[::2], rtol=5e-6, atol=5e-7, check_dtype=False)
     torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=2e-5, check_dtype=False)
     penalties = []
-    for function, module, x in [
-        (wrapper, wrapper, images.float()),
-        (lambda x: plain(wrapper, exact, x), exact, images),
-    ]:
+    for function, module in [(wrapper, wrapper), (lambda x: plain(wrapper, exact, x), exact)]:
+        x = images.to(next(module.parameters()))
         (slope,) = torch.autograd.grad(loss_of(function(x)), x, create_graph=True)
         penalties.append(torch.autograd.grad(1e4 * slope.square().sum(), next(module.parameters())))
     torch.testing.assert_close(*penalties, rtol=1e-2, atol=1e-3 * penalties[1][0].abs().max(), check_dtype=False)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from wrapper_cases import Apply, UNet, assert_plain, pictures, plain, ready, small_cnn
+from wrapper_cases import Apply, UNet, assert_plain, convolutions_in, pictures, plain, ready, small_cnn
 
 import rotsym_ext as rs
 from rotsym_ext.nn import Equivariant, Invariant
@@ -139,6 +139,16 @@ def test_a_hugging_face_model(budget):
     assert type(output) is type(model(images))
     assert (output.loss.shape, output["hidden_states"][0].shape) == ((), (2, 4, 4, 4))
     torch.testing.assert_close(output.logits, wrapper(turned(images)).logits)
+
+
+def test_a_transformer_that_collects_its_hidden_states_runs_in_chunks():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(hidden_size=4, num_hidden_layers=1, num_attention_heads=1, image_size=14)
+    model, images = transformers.Dinov2Model(config).double().eval(), pictures(1, 3, 14, 14)
+    wrapper = Invariant(model, 4, memory_budget=1)
+    expected = plain(wrapper, lambda x: model(x, output_hidden_states=True), images)
+    torch.testing.assert_close(wrapper(images, output_hidden_states=True), expected)
+    assert convolutions_in(lambda: wrapper(images, output_hidden_states=True)) == [2, 2]
 
 
 @pytest.mark.parametrize("build", [small_cnn, lambda: ready(nn.BatchNorm2d(3)), lambda: Invariant(small_cnn())])

@@ -40,7 +40,7 @@ def aliases(tensors: list[Tensor]) -> list[Tensor]:
 def replicate(module: nn.Module, weights: list[Tensor], hooks: bool = True) -> nn.Module:
     """A module with `weights` in place of `weights_of(module)`, and with its own attributes and buffers.
 
-    Without `hooks` it keeps only torch's own, such as those of pruning.
+    Without `hooks` it keeps only those that leave no mark elsewhere.
     """
     swaps: dict[int, Any] = {id(buffer): buffer.clone() for buffer in module.buffers()}
     swaps.update(zip(map(id, weights_of(module)), weights, strict=True))
@@ -61,10 +61,15 @@ def replicate(module: nn.Module, weights: list[Tensor], hooks: bool = True) -> n
         state = vars(swaps[id(part)])
         state.update(swapped(vars(part)))
         for table in () if hooks else HOOK_TABLES:
-            state[table] = OrderedDict({key: hook for key, hook in state[table].items() if is_torchs(hook)})
+            state[table] = OrderedDict({key: hook for key, hook in state[table].items() if _is_harmless(hook)})
     return swaps.get(id(module), module)
 
 
 def has_users_hooks(module: nn.Module) -> bool:
     tables = (getattr(part, table) for part in module.modules() for table in HOOK_TABLES)
-    return any(not is_torchs(hook) for table in tables for hook in table.values())
+    return any(not _is_harmless(hook) for table in tables for hook in table.values())
+
+
+def _is_harmless(hook: Any) -> bool:
+    """torch's own, as for pruning, and those by which a Hugging Face model fills in its output."""
+    return is_torchs(hook) or getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
