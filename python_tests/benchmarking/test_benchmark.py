@@ -86,6 +86,21 @@ def test_a_frozen_module_with_maps_is_equivariant_and_has_no_training_step(worke
     assert "nothing needs a gradient" in str(report)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.save:DeprecationWarning")
+@pytest.mark.parametrize("build", [lambda: nn.LazyConv2d(2, 3), lambda: torch.jit.script(nn.Conv2d(1, 2, 3))])
+def test_lazy_and_scripted_modules_are_measured(worker, build):
+    assert worker.measure(build(), IMAGES, QUICK).speedup("training") > 0
+
+
+def test_a_report_warns_of_wall_times_from_a_busy_machine(worker):
+    report = worker.measure(layer(), IMAGES, QUICK)
+    assert report.machine["clock"] == "processor time" and report.machine["waiting_share"] >= 0
+    report.machine["waiting_share"] = 0.5
+    assert "Unreliable" not in str(report)
+    report.machine["clock"] = "wall time"
+    assert "waited for a core 50%" in str(report)
+
+
 def test_the_peak_is_that_of_one_step(worker):
     def allocate(values, is_baseline, _):
         for _ in range(3):
@@ -160,6 +175,7 @@ def test_the_engines_agree_with_their_telemetry_off(worker):
     ("arguments", "options", "error", "message"),
     [
         ((torch.relu, IMAGES), {}, TypeError, "torch.nn.Module"),
+        ((nn.ModuleDict({"_orig_mod": nn.ReLU()}), IMAGES), {}, ValueError, "before torch.compile"),
         ((nn.ReLU(), IMAGES.numpy()), {}, TypeError, "must be a tensor"),
         ((nn.ReLU(), IMAGES[:, 0]), {}, ValueError, r"\(N, C, H, W\)"),
         ((nn.ReLU(), IMAGES[:0]), {}, ValueError, "no image"),

@@ -48,6 +48,8 @@ def benchmark(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
+    if any("_orig_mod" in dict(part.named_children()) for part in module.modules()):
+        raise ValueError('pass the module as it was before torch.compile; baselines="compiled" compiles its baseline')
     _check_images(images)
     if not isinstance(seconds, numbers.Real) or not 0 < seconds <= _MAX_SECONDS:
         raise ValueError(f"seconds must be above 0 and at most {_MAX_SECONDS}, got {seconds!r}")

@@ -48,6 +48,8 @@ class Contenders:
 
     def __init__(self, module: nn.Module, images: Tensor) -> None:
         self.images = images
+        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):  # each copy would draw its own
+            make_step(module, images.detach().clone())()
         self.module = module if any(isinstance(part, OUR_MODULES) for part in module.modules()) else self._wrap(module)
 
     def _wrap(self, module: nn.Module) -> nn.Module:

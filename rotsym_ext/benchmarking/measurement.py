@@ -22,7 +22,7 @@ from .memory import peak_bytes
 from .plain_modules import WRAPPERS
 from .report import BenchmarkReport, Measurement
 from .settings import ENGINES, OURS, Settings
-from .timing import as_graph, counts_processor_time, time_in_turns
+from .timing import as_graph, counts_processor_time, seconds_without_a_core, time_in_turns
 
 OUT_OF_MEMORY = "does not fit in memory"
 _ALLOCATION_FAILED = re.compile(r"bad_alloc|(can't|cannot|failed to|could not) allocate|out of memory", re.IGNORECASE)
@@ -33,7 +33,8 @@ def describe_failure(error: BaseException) -> str:
         error = error.__cause__
     if isinstance(error, MemoryError) or _ALLOCATION_FAILED.search(str(error)):
         return OUT_OF_MEMORY
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    line = str(error).strip().partition("\n")[0]
+    return line if type(error) is ValueError else f"{type(error).__name__}: {line}"
 
 
 def measure(
@@ -45,7 +46,7 @@ def measure(
 ) -> BenchmarkReport:
     """`announce` hears of each (mode, contender) before it runs. Those among `failures` do not run."""
     announce(settings.modes[0], OURS)
-    contenders, modes = Contenders(module, images), {}
+    contenders, modes, waiting = Contenders(module, images), {}, 0.0
     for mode in settings.modes:
         if mode == "inference" or any(x.requires_grad for x in (images, *module.parameters())):
             run = _Run(contenders, mode, settings, announce)
@@ -54,14 +55,18 @@ def measure(
                     run.results[name] = Measurement(failure=failures[mode, name])
                 elif mode == "inference" or name not in ENGINES:
                     run.add(name)
-            modes[mode] = run.finish()
+            waiting = max(waiting, run.time() if settings.seconds else 0.0)
+            modes[mode] = run.with_memory() if settings.memory else run.results
     subject = {
         "module": _name(contenders.module),
         "images": list(images.shape),
         "dtype": str(images.dtype).removeprefix("torch."),
     }
     return BenchmarkReport(
-        subject, _machine(images.device, settings), modes.get("inference", {}), modes.get("training", {})
+        subject,
+        _machine(images.device, settings) | {"waiting_share": waiting},
+        modes.get("inference", {}),
+        modes.get("training", {}),
     )
 
 
@@ -120,16 +125,20 @@ class _Run:
             return Measurement(failure=f"its gradient, or that of {OURS}, is not finite")
         return replace(result, output_difference=difference, gradient_difference=gradients)
 
-    def finish(self) -> dict[str, Measurement]:
-        if self.settings.seconds:
-            steps = dict(self.steps)
-            for name in steps if self.settings.cuda_graphs else ():
-                self.announce(name)
-                steps[name] = as_graph(steps[name])
-            for name, seconds in time_in_turns(steps, self.device.type, self.settings.seconds, self.announce).items():
-                self.results[name] = replace(self.results[name], seconds=seconds)
+    def time(self) -> float:
+        """Returns the share of the time that the threads spent waiting for a core."""
+        steps = dict(self.steps)
+        for name in steps if self.settings.cuda_graphs else ():
+            self.announce(name)
+            steps[name] = as_graph(steps[name])
+        start, waited = time.perf_counter(), seconds_without_a_core()
+        for name, seconds in time_in_turns(steps, self.device.type, self.settings.seconds, self.announce).items():
+            self.results[name] = replace(self.results[name], seconds=seconds)
+        return max(0.0, seconds_without_a_core() - waited) / (time.perf_counter() - start) / torch.get_num_threads()
+
+    def with_memory(self) -> dict[str, Measurement]:
         for name, step in self.steps.items():
-            if self.settings.memory and name not in ENGINES:  # an engine keeps its memory from call to call
+            if name not in ENGINES:  # an engine keeps its memory from call to call
                 self.announce(name)
                 self.results[name] = replace(self.results[name], peak_bytes=peak_bytes(step, self.device.type))
         return self.results

@@ -13,6 +13,7 @@ SUMMARY_HEADING = ("ours, ms", "fastest baseline, ms", "which", "ratio")
 
 _FORMAT = 1
 _NOTABLE_GRADIENT_DIFFERENCE = 0.05
+_NOTABLE_WAITING = 0.1
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ class BenchmarkReport:
                     notes.append("The training step draws random numbers, so agreement was checked in inference only")
                 elif (each.gradient_difference or 0) > _NOTABLE_GRADIENT_DIFFERENCE:
                     notes.append(f"{name}: its gradient differs by {each.gradient_difference:.0%}; do maxima tie?")
+        if self.machine["clock"] == "wall time" and (waiting := self.machine["waiting_share"]) > _NOTABLE_WAITING:
+            notes.append(f"Unreliable: the threads waited for a core {waiting:.0%} of the time. Try one thread")
         return [*lines, *self.failures(), *dict.fromkeys(notes)]
 
 

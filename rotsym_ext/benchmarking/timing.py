@@ -4,6 +4,8 @@ import resource
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -19,6 +21,15 @@ _GPU_BURST = 2e-3  # seconds of steps, which hide their one synchronisation
 def counts_processor_time(device: str) -> bool:
     """On one thread that is the truer clock, as other programs do not move it."""
     return device == "cpu" and torch.get_num_threads() == 1
+
+
+def seconds_without_a_core() -> float:
+    """How long this process's threads have been ready to run while other programs held the cores."""
+    nanoseconds = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # the thread has ended
+            nanoseconds += int(path.read_text().split()[1])
+    return 1e-9 * nanoseconds
 
 
 def elapsed(step: Callable[[], object], device: str, count: int = 1) -> float:

@@ -42,11 +42,14 @@ _AVX2 = {
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Sends classes that a script or notebook defines by value, and parametrized modules, which refuse `pickle`."""
+    """Sends a script's or notebook's classes by value, and also the two kinds of module that refuse `pickle`."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, nn.Module) and is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
+        if isinstance(value, torch.jit.ScriptModule):
+            torch.jit.save(value, archive := io.BytesIO())
+            return torch.jit.load, (io.BytesIO(archive.getvalue()),)
         return super().reducer_override(value)
 
 
