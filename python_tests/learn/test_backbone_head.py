@@ -58,7 +58,7 @@ def test_an_expert_that_knows_nothing_hardly_moves_the_other(seed, first):
     good, noise = rng.normal(size=(2, 1080, 4)) * [[[4]], [[1]]]
     targets = (softmax(good, 1).cumsum(1) < rng.random((1080, 1))).sum(1)
     logits = np.stack([good, noise] if first else [noise, good])
-    votes = fit_votes(logits[:, :80], targets[:80], np.ones(80), np.zeros(4))
+    votes = fit_votes(logits[0, :80], logits[1, :400], np.arange(80), targets[:400], np.ones(400), np.zeros(4))
     assert votes[int(first)] < 0.35 and 0.7 < votes[int(not first)] < 1.3
     errors = [np.mean(each.argmax(1)[80:] != targets[80:]) for each in (np.tensordot(votes, logits, 1), good)]
     assert errors[0] < errors[1] + 0.025

@@ -12,10 +12,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from rotsym_ext import RotationInvariantClassifier, score_maps
+from rotsym_ext import RotationInvariantClassifier
 from rotsym_ext.data.warp import turn
 from rotsym_ext.learn.cnn.muon import orthogonalise
-from rotsym_ext.learn.cnn.network import Architecture, Network
 
 SHAPES = {"ell": ["#...", "#...", "#...", "###."], "tee": ["###.", ".#..", ".#..", ".#.."]}
 
@@ -208,17 +207,6 @@ def test_bad_input_is_named(options, images, labels, message):
 def test_other_shapes_are_refused_in_prediction(trained):
     with pytest.raises(ValueError, match=r"\(3, 16, 16\).*\(1, 16, 16\)"):
         trained.predict(noise(2, 3, 16, 16))
-
-
-@pytest.mark.parametrize("side", [12, 20, 21, 28, 40, 41, 64, 81, 170])
-def test_the_global_expert_takes_the_mean_of_its_last_map(side):
-    network = Network(Architecture.choose(1, side, 2, 1.0, side), flip=False)
-    images = torch.from_numpy(noise(2, 1, side, side)).float()
-    network.initialise(images, torch.Generator().manual_seed(0))
-    expert = network.whole
-    layers = expert.kernels(), list(expert.biases), torch.eye(len(expert.window))
-    maps = score_maps(images, *layers, angles=4, expand=False, strides=expert.strides)
-    torch.testing.assert_close(expert.pool(images), maps.mean((3, 4)), atol=1e-4, rtol=1e-4)
 
 
 def test_turns_are_counter_clockwise():

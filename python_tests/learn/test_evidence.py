@@ -77,7 +77,7 @@ def test_an_object_of_another_class_is_blue(label):
     assert heat[6, 7] > -heat[17, 16] > 0.05 * heat.max()
 
 
-# Wiping out a small or faint disc leaves its class as likely as before, so there only a smear can lower it.
+# A blank scores as the small disc's class, so there a removal may move the traced experts' answer either way.
 @pytest.mark.parametrize(
     ("case", "label", "removal"),
     [(case, 1, removal) for case in CASES for removal in ("ground", "blur")]
@@ -85,14 +85,16 @@ def test_an_object_of_another_class_is_blue(label):
 )
 def test_removing_the_hottest_pixels_costs_the_label_most(case, label, removal):
     network, rng, falls = fitted(*case), np.random.default_rng(0), []
+    judge = network if label else lambda images: network.convolve(images)[0]
     for image in scenes(*case, [label] * 8, 2)[0]:
         ranks = explain(network, image).heat.argsort(None).argsort().reshape(SIDE, SIDE)
         hottest = ranks >= SIDE**2 - 40
         regions = [hottest, ranks < 40, np.roll(hottest, rng.integers(SIDE, size=2), (0, 1))]
         fill = np.median(image) if removal == "ground" else gaussian_filter(image, 3, axes=(1, 2))
-        before, *after = probabilities(network, [image] + [np.where(each, fill, image) for each in regions])[:, label]
+        changed = [image] + [np.where(each, fill, image) for each in regions]
+        before, *after = probabilities(judge, changed)[:, label]
         falls.append(before - after)
-    hottest, *others = np.mean(falls, axis=0)
+    hottest, *others = np.mean(falls if label else np.abs(falls), axis=0)
     assert hottest > max(0, *others) + 0.01
 
 

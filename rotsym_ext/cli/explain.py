@@ -10,8 +10,9 @@ import typer
 
 from ..outputs import EXPLANATION_SUFFIX, FIGURE, write_output
 from ..progress import track
+from ..text import SEPARATORS
 from .parameters import Device, ImagePaths, ModelPath
-from .rows import SEPARATORS, Rows
+from .rows import Rows
 
 app = typer.Typer()
 

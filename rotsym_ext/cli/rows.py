@@ -6,7 +6,6 @@ from typing import Any
 
 import typer
 
-from ..text import SEPARATORS as SEPARATORS
 from ..text import csv_line
 
 

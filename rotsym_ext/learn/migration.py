@@ -21,7 +21,19 @@ def migrate(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         header["preprocessing"]["values"] = dataclasses.asdict(ValueRange(Encoding(), -limit, limit))
         header["classifier"]["values"] = None
         if header["kind"] == "cnn":
-            architecture = header["classifier"]["architecture"]
-            architecture.update(crop=1.0, size=architecture["side"])
+            _migrate_network(header["classifier"]["architecture"], tensors)
         if header["kind"] == "scattering":
             tensors["limits_"] = torch.tensor([[-math.inf], [math.inf]]).repeat(1, len(tensors["channel_mean_"]))
+
+
+def _migrate_network(architecture: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Version 1 had two experts of one shape on the whole frame, and divided their mean logits by a temperature."""
+    side, heads = architecture["side"], architecture.pop("heads")
+    shape = {name: architecture.pop(name) for name in ("widths", "kernel_sizes", "strides")}
+    shape.update(size=side, turns=[0.0, 30.0, 60.0])
+    trunks = [{"pool": "max", "features": heads, **shape}, {"pool": "mean", "features": shape["widths"][-1], **shape}]
+    architecture.update(crop=1.0, size=side, trunks=trunks)
+    for index, prefix in enumerate(("local.", "whole.")):
+        for name in [name for name in tensors if name.startswith(prefix)]:
+            tensors[f"convolutional.{index}.{name.removeprefix(prefix)}"] = tensors.pop(name)
+    tensors["votes"] = (0.5 / tensors.pop("temperature")).repeat(2)

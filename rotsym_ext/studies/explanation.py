@@ -36,6 +36,7 @@ class Explanation:
     y: float
     evidence: Evidence
     size: tuple[int, int]
+    span: float  # the side, in those pixels, of the centred box that the square shows
     preview: np.ndarray
 
     def draw(self, path: StrPath) -> None:
@@ -50,7 +51,9 @@ class Explanation:
     def _figure(self) -> Figure:
         height, width = self.size
         half, centre_x, centre_y = max(self.size) / 2, (width - 1) / 2, (height - 1) / 2
-        extent = (centre_x - half, centre_x + half, centre_y + half, centre_y - half)
+        extent, heat_extent = (
+            (centre_x - reach, centre_x + reach, centre_y + reach, centre_y - reach) for reach in (half, self.span / 2)
+        )
         figure = Figure(figsize=(7.2, 4.3))
         plain, heated = figure.subplots(
             1, 2, gridspec_kw={"left": 0.02, "right": 0.98, "bottom": 0.065, "top": 0.86, "wspace": 0.03}
@@ -59,7 +62,7 @@ class Explanation:
         heated.imshow(self.preview.mean(axis=2), extent=extent, cmap="gray", vmin=-0.3, vmax=1.1)
         heat = self.evidence.heat / max(np.abs(self.evidence.heat).max(), 1e-30)
         alpha = 0.8 * np.minimum(np.abs(heat), 1) ** 0.7
-        heated.imshow(heat, extent=extent, cmap="bwr", vmin=-1, vmax=1, alpha=alpha, interpolation="bicubic")
+        heated.imshow(heat, extent=heat_extent, cmap="bwr", vmin=-1, vmax=1, alpha=alpha, interpolation="bicubic")
         outline = [withStroke(linewidth=3.5, foreground="black")]
         arrow = {"arrowstyle": "->", "color": _MARK, "linewidth": 1.5, "shrinkA": 8, "path_effects": outline}
         angle, period, length = self.evidence.angle, self.evidence.period, _ARROW * 2 * half
@@ -93,8 +96,9 @@ def explain_file(model: ImageModel, path: StrPath) -> Explanation:
     image, oversized = model.preprocessing.prepare(picture, str(path))
     (answer,), (evidence,) = model.classify([Path(path)], [image], [oversized]), model.classifier.evidence(image[None])
     _, height, width = picture.samples.shape
-    x, y = evidence.position(height, width)
-    return Explanation(*answer, answer.unfamiliar, x, y, evidence, (height, width), _preview(picture.samples))
+    span = model.preprocessing.span(height, width)
+    x, y = evidence.position(height, width, span)
+    return Explanation(*answer, answer.unfamiliar, x, y, evidence, (height, width), span, _preview(picture.samples))
 
 
 def _preview(pixels: np.ndarray) -> np.ndarray:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ...nn import Invariant
+from ..cnn.architecture import Architecture
 from ..cnn.frames import zoom
-from ..cnn.network import Architecture
 from ..familiarity import with_prefix
 from .checkpoint import Checkpoint
 from .colours import as_colours

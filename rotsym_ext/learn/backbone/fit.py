@@ -48,10 +48,10 @@ def fit_backbone(
         priors,
         folds(targets[rows], sets[rows], _FOLDS, rng),
     )
-    held = cnn.held_rows
-    logits = np.stack([cnn.held_logits, head.held_out[np.searchsorted(rows, held)]])
+    held = np.searchsorted(rows, cnn.held_rows)
+    votes = fit_votes(cnn.held_logits, head.held_out, held, targets[rows], weights[rows], priors)
     backbone.mean, backbone.weight, backbone.bias = head.mean, head.weight, head.bias
-    backbone.votes = torch.from_numpy(fit_votes(logits, targets[held], weights[held], priors)).float()
+    backbone.votes = torch.from_numpy(votes).float()
     return backbone
 
 

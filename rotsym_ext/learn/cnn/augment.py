@@ -7,33 +7,39 @@ from torch import Tensor
 
 from ...data.warp import rotations, warp
 
-MAX_STRETCH = 0.18
+MAX_STRETCH = 0.08
 # Small, because a centred cell, galaxy or digit tells much by where its parts lie.
 MAX_SHIFT = 0.025
-FADE_RADIUS = 0.15
-# Interpolation blurs, and turning crops the corners, so one image in this many is shown as it is.
-PLAIN_EVERY = 8
+# In standard units, since stains, lamps and seasons vary. Contrast stays: it may be all that parts two classes, which a
+# network would then learn to measure against the ground's noise.
+MAX_BRIGHTNESS, MAX_TINT = 0.3, 0.1
 
 
-def distort(images: Tensor, generator: torch.Generator, flip: bool) -> Tensor:
-    """Give each image a random angle, a slight stretch and shift, and with `flip` perhaps a mirror."""
-    draws = 2 * _uniform(images, 8, generator) - 1
-    draws[PLAIN_EVERY - 1 :: PLAIN_EVERY, :-1] = 0
-    angles, stretches, shifts, mirrors = draws.split([1, 4, 2, 1], dim=1)
+def distort(images: Tensor, generator: torch.Generator, flip: bool, oblique: float) -> Tensor:
+    """Give the share `oblique` of the images a random angle, a slight stretch and a shift, and with `flip` mirror half.
+
+    Interpolation blurs, and turning crops the corners, so the others are only shifted, together, by whole pixels.
+    """
+    count = math.ceil(oblique * len(images))
+    turned, plain = images[:count], images[count:]
+    angles, stretches, shifts = (2 * _uniform(turned, 7, generator) - 1).split([1, 4, 2], dim=1)
     stretches = MAX_STRETCH * stretches.reshape(-1, 2, 2)
     stretches.diagonal(dim1=1, dim2=2).add_(1)
-    maps = stretches @ rotations(math.pi * angles[:, 0])
-    if flip:
-        maps[:, 0] *= 1 - 2 * (mirrors < 0)
-    return warp(images, maps, 2 * MAX_SHIFT * shifts[:, None])
-
-
-def fade_patch(images: Tensor, generator: torch.Generator) -> Tensor:
-    """Fade a random spot of each image to zero, so that no one part decides. A sharp edge would draw false shapes."""
+    turned = warp(turned, stretches @ rotations(math.pi * angles[:, 0]), 2 * MAX_SHIFT * shifts[:, None])
     side = images.shape[-1]
-    offsets = torch.arange(side, device=images.device) / (side - 1) - _uniform(images, 2, generator)[..., None]
-    rows, columns = (-0.5 * (offsets / FADE_RADIUS).square()).exp().unbind(1)
-    return images * (1 - rows[:, None, :, None] * columns[:, None, None, :])
+    for axis, draw in zip((2, 3), 2 * _uniform(images, 2, generator)[0] - 1, strict=True):
+        sources = torch.arange(side, device=images.device) + (MAX_SHIFT * side * draw).round().long()
+        plain = plain.index_select(axis, sources.clamp(0, side - 1))
+    images = torch.cat([turned, plain])
+    if flip:
+        images[::2] = images[::2].flip(3)
+    return images
+
+
+def jitter(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Change each standardised image's brightness and tint a little."""
+    draws = 2 * _uniform(images, 1 + images.shape[1], generator)[..., None, None] - 1
+    return images + (MAX_BRIGHTNESS * draws[:, :1] + MAX_TINT * draws[:, 1:])
 
 
 def _uniform(images: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -23,7 +23,7 @@ from ..training import resolve_device
 from ..validation import ImageEstimator, TrainingSet, fitted_images, training_set
 from .fit import fit_network
 from .frames import frame_side
-from .inference import FittedNetwork, as_squares, score_squares
+from .inference import FittedNetwork, as_squares, describe_squares
 
 
 class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator):
@@ -108,8 +108,8 @@ class RotationInvariantClassifier(FittedNetwork, ClassifierMixin, ImageEstimator
             device=device,
             verbose=self.verbose,
         )
-        score, rng = partial(score_squares, cnn.network.to(device)), np.random.default_rng(seed)
-        self.familiarity_ = fit_familiarity(lambda images, _: score(images)[1:], squares, data.targets, sets, rng)
+        describe, rng = partial(describe_squares, cnn.network.to(device)), np.random.default_rng(seed)
+        self.familiarity_ = fit_familiarity(lambda images, _: describe(images), squares, data.targets, sets, rng)
         self.backbone_ = None
         if pretrained is not None:
             self.backbone_ = fit_backbone(

@@ -9,6 +9,7 @@ from scipy.ndimage import gaussian_filter, map_coordinates
 from torch import Tensor
 
 from ...data.resize import source_position, square_position
+from .frames import zoom
 from .network import Network
 from .orientation import find_orientation
 
@@ -44,13 +45,13 @@ class Evidence:
             return self
         rows, columns = (square_position(np.arange(length), side, length, longest) for length in (height, width))
         heat = map_coordinates(self.heat, np.meshgrid(rows, columns, indexing="ij"), order=1, mode="nearest")
-        x, y = self.position(height, width)
+        x, y = self.position(height, width, longest)
         return replace(self, heat=heat, x=x, y=y)
 
-    def position(self, height: int, width: int) -> tuple[float, float]:
-        """The `x` and `y` of `on_image`, without the cost of its heat map."""
+    def position(self, height: int, width: int, span: float) -> tuple[float, float]:
+        """`x` and `y` in an image of that size, whose central box of side `span` the square shows."""
         x, y = (
-            float(np.clip(source_position(value, len(self.heat), length, max(height, width)), 0, length - 1))
+            float(np.clip(source_position(value, len(self.heat), length, span), 0, length - 1))
             for value, length in ((self.x, width), (self.y, height))
         )
         return x, y
@@ -61,6 +62,8 @@ def find_evidence(network: Network, image: Tensor, label: int | None = None) -> 
     """Share the predicted class's lead out among the pixels of (C, side, side), by integrated gradients.
 
     A feature's field spans most of the image, so the op's winning positions would place the evidence only roughly.
+    The linear expert helps to choose the class, but is not traced: its descriptors are logarithms of contrasts, so on
+    the way from a smooth baseline they change most with the ground's noise.
     """
     side = image.shape[-1]
     label = int(network(image[None]).argmax()) if label is None else label
@@ -73,9 +76,10 @@ def find_evidence(network: Network, image: Tensor, label: int | None = None) -> 
 
 def _baselines(network: Network, image: Tensor) -> list[Tensor]:
     """Against a blurred copy, textures count; against the image's ground, objects; against the usual one, colour."""
-    width = image.shape[-1] * network.architecture.crop * _BASELINE_BLUR
+    architecture = network.architecture
+    width = image.shape[-1] * architecture.crop * _BASELINE_BLUR
     blurred = image.new_tensor(gaussian_filter(image.cpu().numpy(), width, axes=(1, 2)))
-    ground = network.cropped(image).flatten(1).median(1).values[:, None, None]
+    ground = zoom(image, architecture.crop, architecture.usual_size).flatten(1).median(1).values[:, None, None]
     return [blurred, ground.expand_as(image), network.centre.expand_as(image)]
 
 
@@ -87,8 +91,8 @@ def _integrate(network: Network, image: Tensor, baseline: Tensor, label: int) ->
     much as a sure label leads. Any excess over that goes to the pixels too, as far as each moves the network's features
     from the baseline's to the image's.
     """
-    logits, features = network.logits_and_features(torch.stack([baseline, image]))
-    sure_lead = math.log(_SURE_ODDS * network.architecture.classes) / network.temperature
+    logits, features = network.convolve(torch.stack([baseline, image]))
+    sure_lead = math.log(_SURE_ODDS * network.architecture.classes) * network.votes.sum()
     excess = (_lead(logits[0], label) + sure_lead).relu()
     spread = network.feature_spread.clamp(min=_LEAST_SPREAD * network.feature_spread.mean())
     change = (features[1] - features[0]) / spread
@@ -96,7 +100,7 @@ def _integrate(network: Network, image: Tensor, baseline: Tensor, label: int) ->
     steps = (torch.arange(_PATH_STEPS).to(image).view(-1, 1, 1, 1) + 0.5) / _PATH_STEPS
     path = torch.lerp(baseline, image, steps).requires_grad_()
     with torch.enable_grad():
-        logits, features = network.logits_and_features(path)
+        logits, features = network.convolve(path)
         (slopes,) = torch.autograd.grad((_lead(logits, label) + excess * (features @ progress)).sum(), path)
     return (slopes.mean(0) * (image - baseline)).sum(0)
 

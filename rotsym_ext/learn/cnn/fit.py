@@ -1,40 +1,40 @@
-"""The recipe by which the estimator's network is trained and calibrated."""
+"""The recipe by which the estimator's network is built, trained and calibrated."""
 
-from functools import partial
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from scipy.special import softmax
+from torch import Tensor
 
 from ..evaluation.calibration import fit_temperature
 from ..evaluation.holdout import hold_out
-from ..training import Recipe, predict, train
-from .augment import distort, fade_patch
-from .frames import MIN_SIZE, USUAL_SIZE
-from .muon import Muon
-from .network import Architecture, Network
+from ..evaluation.votes import fit_factors, fit_votes, log_likelihood
+from .architecture import Architecture, choose_trunks
+from .cropping import choose_crop
+from .discriminant import Discriminant, Sample, fit_discriminant
+from .frames import FINEST_SIZE, MIN_SIZE, few_of, zoom
+from .network import Network
 from .orientation import learn_templates
+from .trainer import Trainer
+from .units import pixel_statistics
 
-_BATCH_SIZE = 32
-_LEARNING_RATE = 5e-3
-_WARMUP = 0.05
-_LABEL_SMOOTHING = 0.2
-_IMAGES_SHOWN = 18_000
-_EPOCH_RANGE = (12, 100)
-_SAMPLE_VALUES = 2**22  # of the images from which pixel statistics are taken
-_SAMPLE_IMAGES = 512
-# Some images are kept back for calibration. They join for a short, gentler second stage, so they are not wasted.
+# Some images are kept back for calibration. They join for a second stage, so they are not wasted.
 _CALIBRATION_SHARE = 0.2
 _CALIBRATION_IMAGES = 1000
-_FINISH_SHARE = 0.25
-_FINISH_RATE = 1.5e-3
+_FINISH_SHARE = 0.45
+_FIRST_RATE, _FINISH_RATE = 5e-3, 3.5e-3
+# An expert's share starts at the softmax of its held-out log-likelihood, tempered as if from at most so many images.
+_TEMPERING, _RECORD_IMAGES, _SHARE_SPREAD = 0.3, 80, 0.1
+_LEAST_SHARE = 0.05  # added to each expert's, when the second stage's time is shared out
+_FINISH_ODDS = 2.0  # the second stage makes the convolutional experts better than their record, but not the linear one
+_LEAST_VOTE = 0.05  # of the convolutional experts together, which explanations trace
+_PROBE_IMAGES = 64
+_TRIAL_IMAGES = 600
+_LINEAR_IMAGES = (20, 2000)  # the least that the linear expert needs, and the most that it takes
+_TURNED_IMAGES = 130
 _TEMPLATE_IMAGES = 48  # of each class
-
-
-def default_epochs(count: int) -> int:
-    """About the same work for any usual number of images."""
-    return int(np.clip(round(_IMAGES_SHOWN / count), *_EPOCH_RANGE))
 
 
 class Fit(NamedTuple):
@@ -63,75 +63,78 @@ def fit_network(
     """Build a network for `frames` (n, C, side, side), train it on `device`, and leave it on the CPU in eval mode."""
     rng = np.random.default_rng(seed)
     count, channels, side, _ = frames.shape
-    crop, epochs = float(crop or 1), epochs or default_epochs(count)
-    size = int(max(min(round(crop * side), max_size or USUAL_SIZE), MIN_SIZE))
-    network = Network(Architecture.choose(channels, side, classes, crop, size), flip)
-    images = network.cropped(frames)
-    sample = rng.permutation(count)[: np.clip(_SAMPLE_VALUES // images[0].numel(), 16, _SAMPLE_IMAGES)]
-    network.initialise(images[sample], torch.Generator().manual_seed(seed))
-    priors = np.bincount(targets, weights, network.architecture.classes) / weights.sum()
-    priors = np.log((1 - _LABEL_SMOOTHING) * priors + _LABEL_SMOOTHING / len(priors))
-    for expert in network.experts:
-        expert.head.bias.data.copy_(torch.from_numpy(priors - priors.max()))
-    experts, images = _SeparateExperts(network).to(device), images.to(device)
+    is_held = hold_out(targets, groups, min(_CALIBRATION_SHARE, _CALIBRATION_IMAGES / count), rng)
+    held = np.flatnonzero(is_held)
+    if crop is None:
+        trial = Sample.draw(targets, weights, groups, classes, held[:0], _TRIAL_IMAGES, rng)
+        crop = choose_crop(frames, trial, flip, device, "Choosing the crop" if verbose else None)
+    crop, size = float(crop), int(max(min(round(crop * side), max_size or FINEST_SIZE), MIN_SIZE))
+    sample, linear = Sample.draw(targets, weights, groups, classes, held, _LINEAR_IMAGES[1], rng), None
+    if count >= _LINEAR_IMAGES[0] and len(held):
+        linear = fit_discriminant(frames, sample, crop, size, flip, device, _TURNED_IMAGES)
+    descriptors = 0 if linear is None else len(linear.state["mean"])
+    network = Network(Architecture(channels, side, classes, crop, size, choose_trunks(size), descriptors), flip)
+    network.centre, network.scale = pixel_statistics(zoom(few_of(frames), crop, network.architecture.usual_size))
 
-    def augment(rows: Tensor, generator: torch.Generator) -> Tensor:
-        batch = distort(network.compress(images.index_select(0, rows)), generator, network.flip)
-        # A faded patch could hide the one thing that the local expert looks for.
-        return torch.stack([batch, fade_patch(batch, generator)])
-
-    def learn(rows: np.ndarray, share: float, rate: float, label: str) -> None:
-        passes = max(round(epochs * share * count / len(rows)), 1)
-        train(
-            experts,
-            torch.from_numpy(rows),
-            torch.from_numpy(targets[rows]),
-            _loss,
-            _TriangularSchedule(passes, _BATCH_SIZE, rate, weight_decay=0.02, warmup=_WARMUP),
-            sample_weights=torch.from_numpy(weights[rows]),
-            augment=augment,
-            optimiser=partial(Muon, matrices=network.matrices()),
-            seed=int(rng.integers(2**62)),
-            label=label if verbose else None,
-        )
-
-    held = hold_out(targets, groups, min(_CALIBRATION_SHARE, _CALIBRATION_IMAGES / count), rng)
-    learn(np.flatnonzero(~held), 1 - _FINISH_SHARE, _LEARNING_RATE, "Training")
-    logits = np.empty((0, classes), np.float32)
-    if held.any():
-        logits = predict(network, frames[held], _BATCH_SIZE).numpy()
-        network.temperature.fill_(fit_temperature(logits, targets[held], weights[held]))
-    learn(np.arange(count), _FINISH_SHARE, _FINISH_RATE, "Finishing")
-    network.finish()
-    template_rows = np.concatenate(
-        [rng.permutation(np.flatnonzero(targets == label))[:_TEMPLATE_IMAGES] for label in np.unique(targets)]
+    trainers = [Trainer(network, expert, frames, targets, weights, epochs, rng, device) for expert in network.experts]
+    factors, held_logits = _train_experts(trainers, held, targets, weights, verbose)
+    network.cpu().eval().votes.copy_(torch.from_numpy(factors))
+    if linear is not None:
+        held_logits = _add_linear_expert(network, linear, sample, held, held_logits)
+    rows = np.concatenate(
+        [rng.permutation(np.flatnonzero(targets == each))[:_TEMPLATE_IMAGES] for each in range(classes)]
     )
-    network.cpu()
-    learn_templates(network, frames[template_rows], torch.from_numpy(targets[template_rows]))
-    return Fit(network, np.flatnonzero(held), logits / float(network.temperature))
+    learn_templates(network, frames, torch.from_numpy(rows), torch.from_numpy(targets[rows]))
+    return Fit(network, held, held_logits)
 
 
-class _TriangularSchedule(Recipe):
-    """The rate climbs, and then falls to zero, in straight lines."""
+def _train_experts(
+    trainers: list[Trainer], held: np.ndarray, targets: np.ndarray, weights: np.ndarray, verbose: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each expert's factor, and their joint logits for the rows `held` before these joined the training.
 
-    def rate(self, progress: float) -> float:
-        return self.learning_rate * min(progress / self.warmup, (1 - progress) / (1 - self.warmup))
+    Those that did best on them get most of the second stage's time.
+    """
+    rows = np.arange(len(targets))
+    seen = np.delete(rows, held)
+    labels = [f"expert {number} of {len(trainers)}" for number in range(1, len(trainers) + 1)]
+    for trainer, label in zip(trainers, labels, strict=True):
+        trainer.train(seen, 1 - _FINISH_SHARE, _FIRST_RATE, f"Training {label}" if verbose else None)
+    logits = np.stack([trainer.logits(held) for trainer in trainers])
+    gains, shares = _weigh(logits, targets[held], weights[held])
+    times = _FINISH_SHARE * (shares + _LEAST_SHARE) / (shares + _LEAST_SHARE).mean()
+    # A short first stage leaves small logits and so a large gain, which must not magnify what the second stage adds.
+    probes, growths = seen[:: math.ceil(len(seen) / _PROBE_IMAGES)], []
+    for trainer, label, time in zip(trainers, labels, times, strict=True):
+        before = trainer.logits(probes).std(1).mean()
+        trainer.train(rows, time, _FINISH_RATE, f"Finishing {label}" if verbose else None)
+        trainer.expert.finish()
+        growths.append(trainer.logits(probes).std(1).mean() / max(before, 1e-9))
+    factors = gains * shares
+    return factors / np.maximum(growths, 1), np.tensordot(factors, logits, 1)
 
 
-class _SeparateExperts(nn.Module):
-    """The network in training: each expert gets a batch of its own, and gives logits (N, classes) of its own."""
+def _add_linear_expert(
+    network: Network, linear: Discriminant, sample: Sample, held: np.ndarray, held_logits: np.ndarray
+) -> np.ndarray:
+    """Share the vote between it and the convolutional experts, and return their joint logits for the rows `held`."""
+    assert network.linear is not None
+    logits, held = linear.held_out + sample.priors, np.searchsorted(sample.rows, held)
+    theirs, own = fit_votes(held_logits, logits, held, sample.targets, sample.weights, sample.priors, _FINISH_ODDS)
+    theirs = max(theirs, _LEAST_VOTE)
+    network.votes.mul_(theirs)
+    network.linear.load_state_dict(linear.state)
+    network.linear.weight.mul_(own)
+    network.linear.bias.add_(torch.from_numpy(sample.priors)).mul_(own)
+    return theirs * held_logits + own * logits[held]
 
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.network = network
 
-    def forward(self, batches: Tensor) -> Tensor:
-        return torch.stack([expert(batch) for expert, batch in zip(self.network.experts, batches, strict=True)])
-
-
-def _loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each expert answers for itself, so that neither can leave a pattern to the other."""
-    losses = nn.functional.cross_entropy(
-        logits.flatten(0, 1), targets.repeat(len(logits)), label_smoothing=_LABEL_SMOOTHING, reduction="none"
-    )
-    return losses.view(len(logits), -1).mean(0)
+def _weigh(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From held-out `logits` (experts, n, classes): the gain that calibrates each, and its share of the vote."""
+    gains = np.array([1 / fit_temperature(each, targets, weights) for each in logits])
+    if not len(targets):
+        return gains, np.full(len(logits), 1 / len(logits))
+    logits = logits * gains[:, None, None]
+    records = np.array([log_likelihood(each, targets, weights) for each in logits])
+    usual = softmax(records * _TEMPERING * min(_RECORD_IMAGES / len(targets), 1))
+    return gains, fit_factors(logits, targets, weights, usual, _SHARE_SPREAD)

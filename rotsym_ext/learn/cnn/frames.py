@@ -10,8 +10,10 @@ from ...data.preprocessing import MAX_SIDE
 
 MIN_SIZE = 12
 USUAL_SIZE = 64
+FINEST_SIZE = 160  # unless more is asked for
 _SMALLEST_CROP = 0.25  # that should still have the full resolution
 _COPY_VALUES = 2**28  # of the training set, if it must be copied to float32 squares
+_FEW_VALUES, _FEW_RANGE = 2**23, (16, 256)
 
 
 def frame_side(images: np.ndarray, crop: float | None, max_size: int | None) -> int:
@@ -23,6 +25,12 @@ def frame_side(images: np.ndarray, crop: float | None, max_size: int | None) -> 
         affordable = math.sqrt(_COPY_VALUES / (count * channels))
         side = min(side, max(math.ceil(min(wanted, affordable)), size))
     return int(max(side, MIN_SIZE))
+
+
+def few_of(images: Tensor) -> Tensor:
+    """Evenly spaced images, enough for statistics of their pixels."""
+    wanted = np.clip(_FEW_VALUES // images[0].numel(), *_FEW_RANGE)
+    return images[torch.linspace(0, len(images) - 1, min(int(wanted), len(images))).round().long()]
 
 
 def zoom(frames: Tensor, crop: float, size: int) -> Tensor:

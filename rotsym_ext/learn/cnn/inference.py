@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,7 +16,8 @@ from ..backbone.expert import Backbone
 from ..familiarity import texture, with_prefix
 from ..prediction import FittedClassifier, Scores, check_stored_shape
 from ..training import resolve_device
-from .network import Architecture, Network
+from .architecture import Architecture
+from .network import Network
 
 if TYPE_CHECKING:
     from .evidence import Evidence
@@ -113,12 +114,25 @@ class FittedNetwork(FittedClassifier):
 
 @torch.no_grad()
 def score_squares(network: Network, squares: np.ndarray, backbone: Backbone | None = None) -> Scores:
-    device = network.centre.device
-    size = _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
-    size = size if backbone is None else backbone.batch_size()
-    batches = (batch.to(device) for batch in torch.from_numpy(squares).split(size))
-    parts = [score_batch(network, batch, backbone) for batch in batches]
-    return Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+    score, size = partial(score_batch, network, backbone=backbone), None if backbone is None else backbone.batch_size()
+    return Scores(*_in_batches(score, squares, network.centre.device, size))
+
+
+@torch.no_grad()
+def describe_squares(network: Network, squares: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The features and textures of `score_squares`, without the cost of the logits."""
+    features, textures = _in_batches(
+        lambda frames: (network.features(frames), texture(network.standardise(frames))), squares, network.centre.device
+    )
+    return features, textures
+
+
+def _in_batches(
+    function: Callable[[Tensor], Sequence[Tensor]], squares: np.ndarray, device: torch.device, size: int | None = None
+) -> list[Tensor]:
+    batches = torch.from_numpy(squares).split(size or (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH))
+    parts = [function(batch.to(device)) for batch in batches]
+    return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
 
 
 def score_batch(network: Network, frames: Tensor, backbone: Backbone | None = None) -> Scores:

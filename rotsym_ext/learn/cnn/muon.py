@@ -9,7 +9,7 @@ from ..training import Recipe
 from ..training.optimisers import Adam
 
 MOMENTUM = 0.9
-RATE_FACTOR = 12.0  # Muon's learning rate over Adam's
+RATE_FACTOR = 18.0  # Muon's learning rate over Adam's
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 4
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .network import HARMONICS, VIEWS, Network
+from .network import HARMONICS, Network
 
 # 0° is left out, since there an image escapes interpolation and has sharper features.
 _TURNS = (11.25, 33.75, 56.25, 78.75)
@@ -33,9 +33,9 @@ class Orientation(NamedTuple):
 
 
 @torch.no_grad()
-def learn_templates(network: Network, images: Tensor, targets: Tensor) -> None:
-    """Give each class the template that its images, each at its own best angle, agree on, if they do."""
-    features = torch.cat([_features(network, batch) for batch in images.split(16)])
+def learn_templates(network: Network, frames: Tensor, rows: Tensor, targets: Tensor) -> None:
+    """Give each class the template that its frames among `rows`, each at its own best angle, agree on, if they do."""
+    features = torch.cat([_features(network, frames[batch]) for batch in rows.split(16)])
     network.feature_median.copy_(features.flatten(0, 2).median(0).values)
     network.feature_spread.copy_(features.flatten(0, 2).std(0) + 1e-12)
     spectra = _spectra(network, features)
@@ -68,9 +68,7 @@ def find_orientation(network: Network, image: Tensor, label: int) -> Orientation
 
 def _features(network: Network, images: Tensor) -> Tensor:
     """(N, mirrors, angles, features), at evenly spaced angles."""
-    posed = network.pose(images, _TURNS)
-    features = torch.cat([expert.pool(posed) for expert in network.experts], dim=2)
-    return features.view(-1, len(_TURNS), len(images), VIEWS, features.shape[2]).permute(2, 0, 3, 1, 4).flatten(2, 3)
+    return network.view_features(images, _TURNS).unflatten(1, (-1, len(_TURNS))).transpose(2, 3).flatten(2, 3)
 
 
 def _spectra(network: Network, features: Tensor) -> Tensor:
