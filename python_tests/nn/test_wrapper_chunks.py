@@ -157,6 +157,14 @@ def test_a_module_that_chunks_would_change_runs_whole(layer, reason):
     assert getattr(layer, "calls", 2) == 2
 
 
+def test_what_the_kernels_save_counts_only_up_to_their_cap(monkeypatch):
+    layers = [nn.Conv2d(3, 16, 3, padding=1), *(nn.Conv2d(16, 16, 3, padding=1) for _ in range(7))]
+    wrapper, images = rs.nn.Equivariant(nn.Sequential(*layers), memory_budget=2**22), pictures(2, 3, 32, 32).float()
+    assert "Recomputed" in wrapper(images).grad_fn.name()
+    monkeypatch.setattr(rs.nn.chunks.schedule, "ACTIVATION_BUDGET", 2**18)
+    assert "Recomputed" not in wrapper(images).grad_fn.name()
+
+
 def test_by_default_batch_norm_keeps_the_views_together(monkeypatch):
     monkeypatch.setattr(rs.nn.chunks.schedule, "CPU_BUDGET", 1)
     for middle, batch in [([], 2), ([nn.BatchNorm2d(6)], 16)]:
@@ -167,7 +175,8 @@ def test_by_default_batch_norm_keeps_the_views_together(monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"affine": False, "momentum": None}, {"track_running_stats": False}])
 def test_batch_norm_is_precise_in_channels_last(options):
-    layers = [nn.Conv2d(3, 16, 1), nn.BatchNorm2d(16, **options), nn.Tanh(), nn.Conv2d(16, 16, 1), nn.Softplus()]
+    first = nn.Conv2d(3, 16, 1, bias=False)
+    layers = [first, nn.BatchNorm2d(16, **options), nn.Tanh(), nn.Conv2d(16, 16, 3), nn.Softplus()]
     exact = ready(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())).train()
     wrapper, images = rs.nn.Invariant(copy.deepcopy(exact).float(), 4), pictures(4, 3, 64, 64, grad=True)
     with Convolutions() as seen:
@@ -226,3 +235,36 @@ def test_inference_runs_in_chunks(mode):
             output = wrapper(images)
     assert seen.batches == [2] * 16
     torch.testing.assert_close(output, plain(wrapper, wrapper.module, images))
+
+
+class Stateful(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.plain, self.average = change, torch.zeros(()), nn.Parameter(torch.zeros(()))
+
+    def forward(self, x, total, log, generator=None):
+        self.change(self, x.detach().mean(), total, log, generator)
+        return x.mean((2, 3)) * self.average
+
+
+CHANGES = {
+    "a weight": lambda m, x, *_: m.average.data.add_(x),
+    "a plain tensor": lambda m, x, *_: m.plain.add_(x),
+    "an argument": lambda m, x, total, *_: total.add_(x),
+    "a list": lambda m, x, total, log, _: log.append(x),
+    "its generator": lambda m, *_: torch.rand((), generator=m.generator),
+    "a given generator": lambda *args: torch.rand((), generator=args[-1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:the module runs on all views")
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_a_forward_changes_it_changes_once(name):
+    states = []
+    for run in (lambda m, *args: rs.nn.Invariant(m, 4, memory_budget=1)(*args), lambda m, *args: m(*args)):
+        module, total, log, generator = Stateful(CHANGES[name]), torch.zeros(2, 1), [], torch.Generator()
+        module.generator = generator if name == "its generator" else None
+        given = generator if name == "a given generator" else None
+        run(module, pictures(3, 3, 4, 4), total, log, given).sum().backward()
+        states.append((module.average, module.plain, total, log, generator.get_state()))
+    torch.testing.assert_close(*states)

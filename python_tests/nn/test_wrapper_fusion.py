@@ -340,7 +340,7 @@ def test_amax_shares_the_images_gradient_among_equal_maxima():
     [(nn.Tanh(), True), (Apply(lambda x: x.view(len(x), -1)), False), (nn.Dropout(), False)],
 )
 def test_pytorch_gets_channels_last_views_where_that_changes_nothing(last, gains, monkeypatch):
-    monkeypatch.setattr(rs.nn.chunks.schedule, "_TRIAL_PIXELS", 0)
+    monkeypatch.setattr(rs.nn.chunks.schedule, "_TRIAL_WORK", 0)
     module = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Tanh(), nn.Conv2d(16, 16, 3), last)
     wrapper, images, layouts = rs.nn.Invariant(module), pictures().float(), []
     results = []

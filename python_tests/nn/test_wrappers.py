@@ -207,6 +207,19 @@ def test_bad_input_is_named(call, message):
         call()
 
 
+def test_a_module_of_one_size_is_told_of_the_canvas():
+    with pytest.raises(RuntimeError, match=r"(?s)cannot be multiplied.*8×12 images on a canvas of 12×12"):
+        Invariant(ready(nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 12, 2))))(pictures(1, 3, 8, 12))
+
+
+@pytest.mark.parametrize("build", [small_cnn, lambda: nn.BatchNorm2d(3)])
+def test_a_functional_call_takes_the_keys_of_the_state_dict(build):
+    wrapper, other = Invariant(ready(build())), Invariant(ready(build(), seed=1))
+    before = wrapper(pictures())
+    torch.testing.assert_close(torch.func.functional_call(wrapper, other.state_dict(), pictures()), other(pictures()))
+    assert torch.equal(wrapper(pictures()), before)
+
+
 @pytest.mark.parametrize(("images", "message"), [(pictures(1, 2, 8, 8), "3 channels"), (pictures().float(), "type")])
 def test_images_that_do_not_suit_the_module_get_its_own_error(images, message):
     with pytest.raises(RuntimeError, match=message):

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.options import Views
+from .chunks.profile import with_own_arguments
 from .chunks.randomness import seeded
-from .chunks.replicas import replicate, weights_of
+from .chunks.replicas import trial_replica
 from .chunks.trials import Trials, is_eager
 from .nested import leaves
 from .tracing.inspection import parameters_of
@@ -115,12 +116,12 @@ def _fewest_repeated(module: nn.Module, pooling: Pooling) -> tuple[int, ...] | N
     others = call.tensors()[1:]
     possible = [index for index, role in enumerate(call.roles) if role == "" and len(others[index]) == count]
     one_more = [Block(slice(None), 0, 1), Block(slice(1), 0, 1)]
-    replica = replicate(module, weights_of(module), hooks=False)
+    replica = trial_replica(module)
     for repeated in (subset for size in range(len(possible) + 1) for subset in combinations(possible, size)):
         roles = [role or ("repeat" if index in repeated else "share") for index, role in enumerate(call.roles)]
         try:
             with torch.no_grad(), seeded(call.images.device, 0):
-                copies = call.with_tensors([tensor.clone() for tensor in call.tensors()])
+                copies = with_own_arguments(call)
                 outputs = leaves(run_module(replica, copies._replace(roles=tuple(roles)), one_more))
         except Exception:  # any error of the module's may be the sign of a missing row
             continue

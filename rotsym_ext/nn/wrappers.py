@@ -40,7 +40,7 @@ class _OverViews(Wrapping):
         self.angles = views.angles if isinstance(angles, Iterable) else len(views.angles)
         self.flip, self.expand, self.fill = views.flip, views.expand, keywords(views)["fill"]
         self.reduce, self.interpolation = reduce, interpolation
-        self.memory_budget = None if memory_budget is None else whole_number("memory_budget", memory_budget, 1, 2**63)
+        self.memory_budget = memory_budget
         if arguments is not None:
             check_declared(module, arguments)
         self.arguments = dict(arguments or {})
@@ -58,10 +58,13 @@ class _OverViews(Wrapping):
         try:
             return self._pooled(pooling)
         except RuntimeError as error:
-            if "Output size is too small" not in str(error):
-                raise
-            height, width = call.images.shape[2:]
-            raise ValueError(f"pooling leaves no position in a {height}×{width} image: {error}") from error
+            (height, width), (rows, cols) = call.images.shape[2:], pooling.call.canvas()
+            if "Output size is too small" in str(error):
+                raise ValueError(f"pooling leaves no position in a {height}×{width} image: {error}") from error
+            if type(error) is RuntimeError and (rows, cols) != (height, width):
+                hint = f"The module got the {height}×{width} images on a canvas of {rows}×{cols}, so that they can turn"
+                raise RuntimeError(f"{error}\n{hint}") from error
+            raise
 
     def _pooled(self, pooling: Pooling) -> Any:
         if is_eager(pooling.call.images):
@@ -82,6 +85,8 @@ class _OverViews(Wrapping):
         """The options are attributes that may change between calls, so each call checks them."""
         if self.reduce not in REDUCTIONS:
             raise ValueError(f'reduce must be "mean", "max" or "logmeanexp", got {self.reduce!r}')
+        if self.memory_budget is not None:
+            whole_number("memory_budget", self.memory_budget, 1, 2**63)
         return parse_views(self.angles, self.flip, self.expand, self.fill, self.interpolation)
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _CHILD = "module."
 
 
 class Wrapping(nn.Module):
-    """Holds `module`, whose keys its state dict has, and whose submodules it reads and replaces as its own."""
+    """Holds `module`, whose keys its state dict has, and whose parts it reads and replaces as its own."""
 
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
@@ -22,19 +22,25 @@ class Wrapping(nn.Module):
         self.register_load_state_dict_post_hook(_report_without_child_name)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "module" or "module" not in self._modules or name not in self.module._modules:
+        if name == "module" or "module" not in self._modules or not _holds(self.module, name):
             return super().__getattr__(name)
-        return self.module._modules[name]
+        return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module) and name != "module" and name in self.module._modules:
-            setattr(self.module, name, value)
-        else:
+        if name == "module" or not isinstance(value, (nn.Module, Tensor)) or not _holds(self.module, name):
             super().__setattr__(name, value)
+        elif name in self.module._parameters and isinstance(value, Tensor):  # `functional_call` gives plain tensors
+            self.module._parameters[name] = value  # type: ignore[assignment]
+        else:
+            setattr(self.module, name, value)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """The hooks serve within a parent. This also finds the layers' versions in a checkpoint of the bare module."""
         return self.module.load_state_dict(state_dict, strict, assign)
+
+
+def _holds(module: nn.Module, name: str) -> bool:
+    return name in module._modules or name in module._parameters or name in module._buffers
 
 
 def _renamed(key: str, old: str, new: str) -> str:

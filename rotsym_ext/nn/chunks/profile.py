@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from ...ops.autograd import Function
 from ...ops.torch_internals import HOOK_TABLES
-from ..nested import leaves
+from ..nested import leaves, map_leaves
 from ..views.calls import Block, Call
 from ..views.fusion import run_module
 from ..views.pooling import Pooling
 from .batch_norm import BatchNormCall, Statistics, TrainingBatchNorms
 from .randomness import generator_state, seeded
-from .replicas import aliases, replicate, weights_of
+from .replicas import copy_of, state_of, trial_replica, weights_of
 
 FIRST_VIEWS = [Block(slice(None), 0, 1)]
 
@@ -28,6 +28,7 @@ class Profile(NamedTuple):
     """Of a module whose views can run apart. Sizes are bytes for each pixel of a view."""
 
     saved: float  # for the backward pass
+    saved_by_kernels: float  # the part of that which they cap in each call
     largest: float  # of any one tensor
     outputs: int  # numbers for each view
     has_batch_norm: bool  # in training mode
@@ -41,14 +42,20 @@ class _Inseparable(Exception):
     """Says why the views must run together."""
 
 
+def with_own_arguments(call: Call) -> Call:
+    """Copies, containers included, which a trial may change."""
+    args, kwargs = map_leaves(copy_of, (call.args, call.kwargs))
+    return call._replace(args=args, kwargs=kwargs)
+
+
 def on_noise(call: Call, *seeds: int) -> Call:
     """With an image for each seed, since equal images would hide a layer that mixes them."""
-    shape = call.images.shape[1:]
-    noise = [torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu") for seed in seeds]
-    images, *others = aliases(call.tensors())
+    images, *others = call.tensors()
+    noise = [torch.rand(images.shape[1:], generator=torch.Generator().manual_seed(s), device="cpu") for s in seeds]
     rows = [seed % len(images) for seed in seeds]
     others = [other if role == "share" else other[rows] for other, role in zip(others, call.roles, strict=True)]
-    return call.with_tensors(aliases([torch.stack(noise).to(images).requires_grad_(images.requires_grad), *others]))
+    batch = torch.stack(noise).to(images).requires_grad_(images.requires_grad)
+    return with_own_arguments(call.with_tensors([batch, *others]))
 
 
 class _Meter(TorchFunctionMode):
@@ -62,7 +69,7 @@ class _Meter(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if isinstance(result, Tensor) and self._is_activation(result):
+        if isinstance(result, Tensor) and self._is_activation(result) and not _is_kernels_buffer(result):
             self.largest = max(self.largest, result.nbytes)
         return result
 
@@ -73,6 +80,10 @@ class _Meter(TorchFunctionMode):
 
     def _is_activation(self, tensor: Tensor) -> bool:
         return tensor.layout is torch.strided and tuple(sorted(tensor.shape)) not in self._weight_shapes
+
+
+def _is_kernels_buffer(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.uint8 and tensor.ndim == 1
 
 
 def profile_of(module: nn.Module, pooling: Pooling) -> Profile | str:
@@ -95,12 +106,13 @@ def _other_generators() -> Any:
 
 def _compare_runs(module: nn.Module, pooling: Pooling) -> Profile:
     """Views can run apart if one's results do not depend on the others, and the module stays as it is."""
-    weights = aliases(weights_of(module))
-    replica, device, firsts = replicate(module, weights, hooks=False), pooling.call.images.device, []
+    replica, device, firsts = trial_replica(module), pooling.call.images.device, []
+    weights, originals = weights_of(replica), weights_of(module)
+    own = [new for new, old in zip(weights, originals, strict=True) if new is not old]  # not those of scripted parts
     for seed in (1, 2):  # the first run may fill caches, which is no side effect
         call, meter = on_noise(pooling.call, 0, seed), _Meter(weights)
         norms = TrainingBatchNorms(partial(_normalise_alone, 2, meter))
-        attributes, buffers = _attributes(replica), [buffer.clone() for buffer in _buffers(replica)]
+        members, tensors = _members(replica, call), [copy_of(tensor) for tensor in _tensors(replica, call)]
         with seeded(device, 0), torch.autograd.graph.saved_tensors_hooks(meter.save, lambda nothing: nothing):
             state = generator_state(device)
             with meter, norms:
@@ -110,17 +122,19 @@ def _compare_runs(module: nn.Module, pooling: Pooling) -> Profile:
         outputs = leaves(output)
         if not all(each.ndim > 0 and each.is_floating_point() for each in outputs):
             raise _Inseparable("it returns a scalar or whole numbers")
-        nodes = _recomputable_graph(outputs, [*weights, *call.tensors()])
+        nodes = _recomputable_graph(outputs, [*own, *call.tensors()])
         firsts.append([each.detach()[0] for each in outputs])
-    if not all(map(torch.equal, buffers, _buffers(replica))) or not _same_attributes(attributes, _attributes(replica)):
-        raise _Inseparable("it changes its buffers or attributes")
+    pairs = zip([*tensors, *originals], [*_tensors(replica, call), *weights], strict=False)
+    if not all(old.equal(new) for old, new in pairs) or not _are_same(members, _members(replica, call)):
+        raise _Inseparable("it changes its buffers, weights, attributes or arguments")
     # Three views would draw other random numbers than two.
     if not all(map(_alike, *firsts)) or not (is_random or _gives(replica, on_noise(call, 0, 1, 2), firsts[0])):
         raise _Inseparable("one view's result depends on the others, or on their number")
     may_gain = _may_gain_channels_last(replica, call) and not any(map(_is_users_function, nodes))
-    pixels = 2 * math.prod(call.canvas())
+    pixels, saved = 2 * math.prod(call.canvas()), meter.saved.values()
     return Profile(
-        saved=sum(tensor.untyped_storage().nbytes() for tensor in meter.saved.values()) / pixels,
+        saved=sum(tensor.untyped_storage().nbytes() for tensor in saved) / pixels,
+        saved_by_kernels=sum(each.nbytes for each in saved if _is_kernels_buffer(each)) / pixels,
         largest=meter.largest / pixels,
         outputs=sum(each.numel() for each in firsts[0]),
         has_batch_norm=norms.count > 0,
@@ -138,10 +152,12 @@ def _is_users_function(node: Any) -> bool:
 
 def _may_gain_channels_last(replica: nn.Module, call: Call) -> bool:
     """oneDNN's convolutions and pooling are faster in it, where the channels fill a vector."""
-    wide = [part for part in replica.modules() if isinstance(part, nn.Conv2d) and part.out_channels >= 16]
     if not call.images.is_cpu or call.images.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return False
-    return len(wide) >= 2 and not any(isinstance(part, (nn.InstanceNorm2d, nn.GroupNorm)) for part in replica.modules())
+    if any(isinstance(part, (nn.InstanceNorm2d, nn.GroupNorm)) for part in replica.modules()):
+        return False
+    widths = [part.out_channels for part in replica.modules() if isinstance(part, nn.Conv2d)]
+    return len(widths) >= 2 and max(widths) >= 8
 
 
 def _gives(replica: nn.Module, call: Call, expected: list[Tensor]) -> bool:
@@ -175,24 +191,26 @@ def _alike(first: Tensor, second: Tensor, roundings: int = 8) -> bool:
     return torch.allclose(first, second, rtol=0, atol=roundings * torch.finfo(first.dtype).eps * scale, equal_nan=True)
 
 
-def _buffers(module: nn.Module) -> list[Tensor]:
-    return [buffer for name, buffer in module.named_buffers() if not name.endswith("num_batches_tracked")]
+def _tensors(module: nn.Module, call: Call) -> list[Tensor]:
+    """What a run must not change in place. Batch norm counts its batches apart from the chunks."""
+    counters = {id(buffer) for name, buffer in module.named_buffers() if name.endswith("num_batches_tracked")}
+    return [*(tensor for tensor in state_of(module) if id(tensor) not in counters), *call.tensors()[1:]]
 
 
-def _attributes(module: nn.Module) -> list[Any]:
-    """With the members of containers. A module with hooks has its tensors set by them, as pruning does."""
-    values: list[Any] = []
+def _members(module: nn.Module, call: Call) -> list[Any]:
+    """Attributes and arguments, or what they contain, but for the tensors that hooks set, as pruning does."""
+    values = [*call.args, *call.kwargs.values()]
     for part in module.modules():
         hooked = any(getattr(part, table) for table in HOOK_TABLES)
-        for value in vars(part).values():
-            if isinstance(value, (list, set, dict)):
-                values += value.values() if isinstance(value, dict) else value
-            elif not (hooked and isinstance(value, Tensor)):
-                values.append(value)
-    return values
+        values += [value for value in vars(part).values() if not (hooked and isinstance(value, Tensor))]
+    members: list[Any] = []
+    for value in values:
+        contents = value.values() if isinstance(value, dict) else value
+        members += contents if isinstance(value, (list, set, dict)) else [value]
+    return members
 
 
-def _same_attributes(before: list[Any], after: list[Any]) -> bool:
+def _are_same(before: list[Any], after: list[Any]) -> bool:
     return len(before) == len(after) and all(old is new for old, new in zip(before, after, strict=True))
 
 

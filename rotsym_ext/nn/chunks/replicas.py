@@ -1,23 +1,29 @@
-"""Copies of a module that share its weights, for runs that must leave no mark on it."""
+"""Copies of a module, for runs that must leave no mark on it."""
 
 import copy
+import random
 from collections import OrderedDict, deque
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ...ops.torch_internals import HOOK_TABLES
 from ..tracing.inspection import is_patched, is_torchs
 
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
 
 def can_replicate(module: nn.Module) -> bool:
-    """Whether a replica's run can neither reach other processes nor update the original's statistics."""
+    """Whether a replica's run can neither reach other processes nor change the original's statistics or generators."""
     for part in module.modules():
         if isinstance(part, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             return False
         if part.training and isinstance(part, nn.SyncBatchNorm):
+            return False
+        if any(isinstance(value, GENERATORS) for value in vars(part).values()):
             return False
         if is_patched(part) and any(_has_statistics(part)):
             return False  # its code is bound to the original
@@ -37,12 +43,29 @@ def aliases(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
 
 
-def replicate(module: nn.Module, weights: list[Tensor], hooks: bool = True) -> nn.Module:
-    """A module with `weights` in place of `weights_of(module)`, and with its own attributes and buffers.
+def copy_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
-    Without `hooks` it keeps only those that leave no mark elsewhere.
-    """
-    swaps: dict[int, Any] = {id(buffer): buffer.clone() for buffer in module.buffers()}
+
+def state_of(module: nn.Module) -> list[Tensor]:
+    """Its buffers, and the constant tensors among its plain attributes."""
+    values = (value for part in module.modules() for value in vars(part).values())
+    return [*module.buffers(), *(value for value in values if isinstance(value, Tensor) and not value.requires_grad)]
+
+
+def trial_replica(module: nn.Module) -> nn.Module:
+    """With its own weights too, which a forward may update, and without the user's hooks."""
+    replica = replicate(module, [copy_of(weight) for weight in weights_of(module)])
+    for part in replica.modules():
+        for table in () if isinstance(part, torch.jit.ScriptModule) else HOOK_TABLES:
+            hooks = getattr(part, table)
+            vars(part)[table] = OrderedDict({key: hook for key, hook in hooks.items() if _is_harmless(hook)})
+    return replica
+
+
+def replicate(module: nn.Module, weights: list[Tensor]) -> nn.Module:
+    """A module with `weights` in place of `weights_of(module)`, and with its own attributes and buffers."""
+    swaps: dict[int, Any] = {id(tensor): tensor.clone() for tensor in state_of(module)}
     swaps.update(zip(map(id, weights_of(module)), weights, strict=True))
     parts = [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]
     swaps.update({id(part): object.__new__(type(part)) for part in parts})
@@ -58,10 +81,7 @@ def replicate(module: nn.Module, weights: list[Tensor], hooks: bool = True) -> n
         return copy.copy(value) if isinstance(value, (dict, set, deque)) else swaps.get(id(value), value)
 
     for part in parts:
-        state = vars(swaps[id(part)])
-        state.update(swapped(vars(part)))
-        for table in () if hooks else HOOK_TABLES:
-            state[table] = OrderedDict({key: hook for key, hook in state[table].items() if _is_harmless(hook)})
+        vars(swaps[id(part)]).update(swapped(vars(part)))
     return swaps.get(id(module), module)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...ops.backends.cpu import ACTIVATION_BUDGET
 from ...ops.options import Views, view_count
 from ..views.calls import Block
 from ..views.pooling import Pooling
@@ -19,9 +20,9 @@ CPU_BUDGET = 2**30
 _CHUNKS_IN_BUDGET = 8  # so that many angles take no more memory than a few that just fit
 # Bytes for each pixel of a view that few networks exceed: a U-Net of 64 channels saves about as many.
 _GENEROUS_COST = 4096
-# The pixels of all views, past which a trial is repaid even within the budget,
-_TRIAL_PIXELS = 2**16
-# and past which differentiating only the winners repays its second forward pass.
+# The pixels of all views, times the weights of all convolutions, past which a trial is repaid even within the budget.
+_TRIAL_WORK = 2**26
+# The pixels of all views, past which differentiating only the winners repays its second forward pass.
 _WINNERS_PIXELS = 2**18
 
 
@@ -46,7 +47,7 @@ def plan(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None
     count, pixels = images.shape[0] * views, math.prod(call.canvas())
     limit = budget or _default_budget(images.device)
     surely_fits = count * pixels * max(_GENEROUS_COST, 64 * images.shape[1]) <= limit
-    if count < 4 or (surely_fits and count * pixels < _TRIAL_PIXELS):
+    if count < 4 or (surely_fits and count * pixels * _convolution_weights(module) < _TRIAL_WORK):
         return Plan(pooling)
     if isinstance(profile := trials.profile(module, pooling), str):
         if budget is not None and not surely_fits:
@@ -63,7 +64,8 @@ def plan(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None
         return max(2, int(limit / _CHUNKS_IN_BUDGET / cost))  # one view alone would trip a module that calls squeeze()
 
     schedule, size = None, count
-    if count * (passing + saved) > limit or few_winners:
+    capped = max(0, count * pixels * profile.saved_by_kernels - ACTIVATION_BUDGET)
+    if count * (passing + saved) - capped > limit or few_winners:
         saves_little = pooling.reduce == "mean" and count * saved <= limit / _CHUNKS_IN_BUDGET
         recompute = profile.is_differentiated and (profile.has_batch_norm or not saves_little)
         smaller = size_for(passing + saved)
@@ -75,6 +77,11 @@ def plan(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None
     if profile.gains_channels_last and repays and not (schedule and profile.has_batch_norm):
         pooling = pooling._replace(call=call._replace(channels_last=True))
     return Plan(pooling, schedule, profile.has_batch_norm)
+
+
+def _convolution_weights(module: nn.Module) -> int:
+    layers = (part for part in module.modules() if isinstance(part, nn.Conv2d))
+    return sum(layer.in_channels * layer.out_channels * math.prod(layer.kernel_size) for layer in layers)
 
 
 def _default_budget(device: torch.device) -> int:

@@ -14,7 +14,7 @@ from ..views.fusion import run_module
 from ..views.pooling import Pooling
 from .profile import FIRST_VIEWS, Profile, on_noise, profile_of
 from .randomness import seeded
-from .replicas import can_replicate, has_users_hooks, replicate, weights_of
+from .replicas import GENERATORS, can_replicate, has_users_hooks, trial_replica
 
 _MULTIPLES = (16, 32, 64, 128)  # that a U-Net may need of the canvas's side
 _REMEMBERED = 64
@@ -59,6 +59,8 @@ class Trials:
 
     def recall(self, trial: Callable[[nn.Module, Pooling], Any], module: nn.Module, pooling: Pooling, size: Any) -> Any:
         """The trial's result for this module and size, or None if the module has no replica."""
+        if leaves((pooling.call.args, pooling.call.kwargs), GENERATORS):  # a trial would draw from it
+            return None
         key = hash((trial, size, *_signature(module, pooling.call)))
         try:
             return self._known[key]
@@ -85,7 +87,7 @@ def _signature(module: nn.Module, call: Call) -> Iterator[Any]:
 def _padding(module: nn.Module, pooling: Pooling) -> int:
     """The least with which the module runs and, if any gives that, returns maps of a whole fraction of the canvas."""
     call, side = on_noise(pooling.call, 0, 1), pooling.call.canvas()[0]
-    replica, running = replicate(module, weights_of(module), hooks=False), []
+    replica, running = trial_replica(module), []
     for padding in dict.fromkeys([0, *(-side % multiple // 2 for multiple in _MULTIPLES)]):
         padded = pooling._replace(call=call._replace(padding=padding))
         try:

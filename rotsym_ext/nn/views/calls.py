@@ -49,8 +49,17 @@ class Call(NamedTuple):
         return leaves((self.images, self.args, self.kwargs))
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
-        images, args, kwargs = with_leaves((self.images, self.args, self.kwargs), tensors)
-        return self._replace(images=images, args=args, kwargs=kwargs)
+        """An argument whose tensors stay is not copied, since the module may fill it in."""
+        remaining = iter(tensors[1:])
+
+        def renewed(argument: Any) -> Any:
+            old = leaves(argument)
+            new = [next(remaining) for _ in old]
+            return argument if all([a is b for a, b in zip(old, new, strict=True)]) else with_leaves(argument, new)  # noqa: C419
+
+        args = tuple([renewed(each) for each in self.args])
+        kwargs = {name: renewed(each) for name, each in self.kwargs.items()}
+        return self._replace(images=tensors[0], args=args, kwargs=kwargs)
 
     def turned(self, chunk: Chunk) -> Tensor:
         """The chunk's views as one batch."""
@@ -63,8 +72,9 @@ class Call(NamedTuple):
         """What to call the module with, where `batch` stands for the chunk's views."""
         args, kwargs = self.args, self.kwargs
         if self.roles:
-            tensors = zip(leaves((args, kwargs)), self.roles, strict=True)
-            args, kwargs = with_leaves((args, kwargs), [self._for_views(*each, chunk) for each in tensors])
+            tensors = zip(self.tensors()[1:], self.roles, strict=True)
+            call = self.with_tensors([self.images, *[self._for_views(*each, chunk) for each in tensors]])
+            args, kwargs = call.args, call.kwargs
         return ((batch, *args), kwargs) if self.keyword is None else (args, {self.keyword: batch, **kwargs})
 
     def _for_views(self, tensor: Tensor, role: str, chunk: Chunk) -> Tensor:

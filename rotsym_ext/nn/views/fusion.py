@@ -28,7 +28,7 @@ def run_module(module: nn.Module, call: Call, chunk: Chunk) -> Any:
     if _may_fuse(call):
         program = trace(module, *_each(args, kwargs, lambda each: each if each is images else Constant(each)))
         readers = program.readers()
-        chain = _worthwhile_part(find_chain(program, readers))
+        chain = _worthwhile_part(program, find_chain(program, readers))
         if chain.layers and _fits(chain, call):
             return _run_fused(program, readers, chain, call, chunk)
     batch = call.turned(chunk)
@@ -42,7 +42,7 @@ def describe_route(module: nn.Module) -> list[str]:
         return [f"fused: nothing, as {_GLOBAL_HOOKS}"]
     program = trace(module, (Slot(INPUT), *[Constant(torch.empty(0))] * _further_arguments(module)), {})
     possible = find_chain(program, program.readers())
-    steps, chain, fused = program.steps, _worthwhile_part(possible), "nothing"
+    steps, chain, fused = program.steps, _worthwhile_part(program, possible), "nothing"
     if chain.layers:
         count = len(chain.layers)
         fused = ", ".join(step.name or describe(step) for step in steps[chain.start : chain.stop])
@@ -55,7 +55,7 @@ def describe_route(module: nn.Module) -> list[str]:
     return lines
 
 
-def _worthwhile_part(chain: Chain) -> Chain:
+def _worthwhile_part(program: Program, chain: Chain) -> Chain:
     """The kernels gain by the maps that they need not store: those between layers, and those before pooling."""
     if not chain.layers:
         return chain
@@ -70,7 +70,8 @@ def _worthwhile_part(chain: Chain) -> Chain:
         return chain
     if weight.is_cuda:
         return _cut(chain, 0, "on a GPU only a chain that ends in a global maximum gains")
-    if len(chain.layers) == 1 and chain.layers[0].pool is None:
+    first, *later = chain.layers
+    if not later and first.pool is None and (first.norm is None or _convolves_after(program, chain)):
         return _cut(chain, 0, "one convolution without pooling gains nothing")
     return chain
 
@@ -142,7 +143,7 @@ def _run_fused(program: Program, readers: dict[int, list[int]], chain: Chain, ca
         result = on_views(partial(ops.score_maps, **options), call.images, call.views, chunk)
         result = result[:, :, margin:-margin, margin:-margin].contiguous() if margin else result
         result = result if offset is None else result + offset[:, None, None]
-        if call.channels_last and any(_convolves(step.target) for step in program.steps[chain.stop :]):
+        if call.channels_last and _convolves_after(program, chain):
             result = call.in_layout(result)
     values = {chain.stop - 1: result}
     del result  # so that it is freed after its last use
@@ -151,8 +152,9 @@ def _run_fused(program: Program, readers: dict[int, list[int]], chain: Chain, ca
     return program.run([*range(chain.start), *range(chain.stop, len(program.steps))], values, readers)
 
 
-def _convolves(target: Any) -> bool:
-    return isinstance(target, nn.Module) and any(isinstance(part, nn.Conv2d) for part in target.modules())
+def _convolves_after(program: Program, chain: Chain) -> bool:
+    rest = [step.target for step in program.steps[chain.stop :] if isinstance(step.target, nn.Module)]
+    return any([isinstance(part, nn.Conv2d) for module in rest for part in module.modules()])  # noqa: C419
 
 
 def _maxima(images: Tensor, **options: Any) -> Tensor:
