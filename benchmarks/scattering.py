@@ -1,6 +1,7 @@
-"""Time the scattering transform beside Kymatio's torch back end, and measure the error of its shortcuts.
+"""Compare the scattering transform's speed and features with Kymatio's, and measure the error of its shortcuts.
 
     MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=8000000000 python benchmarks/scattering.py speed
+    python benchmarks/scattering.py quality DATA/blood DATA/galaxies DATA/eurosat DATA/solar
     python benchmarks/scattering.py error
     python benchmarks/scattering.py picture
 
@@ -14,16 +15,23 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+import numpy as np
 import torch
 import typer
 from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 from torch.nn import functional
 
 from rotsym_ext.data import make_squares
+from rotsym_ext.data.folders import load_labelled
 from rotsym_ext.scattering import Scattering, spline_frame
 
 # Images, channels, side and scales; each with 8 orientations and depth 2.
@@ -31,6 +39,13 @@ WORKLOADS = [(32, 3, 32, 2), (32, 3, 32, 3), (4, 3, 128, 3), (4, 3, 128, 4), (1,
 
 Transform = Callable[[Tensor], Tensor]
 app = typer.Typer(help=__doc__)
+
+
+def kymatio_transform(side: int, scales: int) -> torch.nn.Module:
+    # Kymatio 0.3.0's top-level import fails with recent SciPy.
+    from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
+
+    return ScatteringTorch2D(scales, (side, side), L=8, max_order=2)
 
 
 def padded_transform(side: int, scales: int, device: str) -> Transform:
@@ -58,15 +73,12 @@ def milliseconds(transforms: list[Transform], images: Tensor, gradient: Tensor |
 @app.command()
 def speed(device: str = "cpu", repeats: int = 7) -> None:
     """Milliseconds for inference / forward plus backward, and the ratio to Kymatio's."""
-    # Kymatio 0.3.0's top-level import fails with recent SciPy.
-    from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
-
     table = Table("images", "scales", "Kymatio", "periodic", "ratio", "padded", "ratio")
     table.title = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     for count, channels, side, scales in WORKLOADS:
         images = torch.randn(count, channels, side, side, device=device)
         transforms: list[Transform] = [
-            ScatteringTorch2D(scales, (side, side), L=8, max_order=2).to(device),
+            kymatio_transform(side, scales).to(device),
             Scattering(spline_frame((side, side), scales=scales)).to(device, torch.float32),
             padded_transform(side, scales, device),
         ]
@@ -77,6 +89,30 @@ def speed(device: str = "cpu", repeats: int = 7) -> None:
             cells.append(" / ".join(f"{times[ours]:.1f}" for times in passes))
             cells.append(" / ".join(f"{times[0] / times[ours]:.1f}" for times in passes))
         table.add_row(f"{count}×{channels}×{side}×{side}", str(scales), *cells)
+    Console(width=120).print(table)
+
+
+def accuracy(transform: Transform, images: Tensor, labels: np.ndarray) -> float:
+    """Of logistic regression on the standardised logarithms of the features' spatial means, over five folds."""
+    means = torch.cat([transform(batch).mean((-2, -1)).flatten(1) for batch in images.split(32)])
+    model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    return cross_val_score(model, means.abs().clamp(min=1e-12).log().numpy(), labels, cv=5).mean()
+
+
+@app.command()
+def quality(folders: list[Path], side: int = 32, limit: int = 1000) -> None:
+    """How well the features classify up to `limit` images of each folder, which has a sub-folder for each class."""
+    wavelets = ["gabor", "sector"]
+    table = Table("set", "images", "scales", "Kymatio", *wavelets)
+    for folder in folders:
+        data = load_labelled(folder, side=side)
+        rows = np.random.default_rng(0).permutation(len(data.labels))[:limit]
+        images = torch.as_tensor(data.images[rows], dtype=torch.float32).contiguous()
+        for scales in (2, 3):
+            frames = [spline_frame((side, side), scales=scales, wavelet=wavelet) for wavelet in wavelets]
+            transforms = [kymatio_transform(side, scales), *(Scattering(frame).float() for frame in frames)]
+            cells = [f"{accuracy(transform, images, data.labels[rows]):.1%}" for transform in transforms]
+            table.add_row(folder.name, "×".join(map(str, images.shape)), str(scales), *cells)
     Console(width=120).print(table)
 
 
@@ -120,16 +156,16 @@ def picture(path: str = "docs/images/frames.png") -> None:
     polar = spline_frame((257, 257))
     axis = torch.arange(-128, 129) / 257
     for band, spectrum in enumerate(torch.fft.fftshift(polar.bands, dim=(1, 2))):
-        plane.contour(axis, -axis, spectrum, [0.4], colors=f"C{band // 16}", linewidths=0.8)
-    plane.contourf(axis, -axis, torch.fft.fftshift(polar.lowpass), [0.4, 2], colors="k")
-    plane.set(title="polar: where each filter is 0.4", xlabel="cycles per pixel", aspect="equal")
+        plane.contour(axis, -axis, spectrum, [0.8 * spectrum.max()], colors=f"C{band // 16}", linewidths=0.8)
+    plane.contourf(axis, -axis, torch.fft.fftshift(polar.lowpass), [0.8, 2], colors="k")
+    plane.set(title="polar: each filter at 80% of its peak", xlabel="cycles per pixel", aspect="equal")
 
-    kernels = torch.fft.fftshift(torch.fft.ifft2(polar.bands), dim=(1, 2)).real[:, 104:153, 104:153]
+    kernels = torch.fft.fftshift(torch.fft.ifft2(polar.bands), dim=(1, 2)).real[:, 114:143, 114:143]
     kernels = (kernels / kernels.amax((1, 2), keepdim=True)).unflatten(0, (3, 16))[:, :4]
     space.imshow(kernels.transpose(1, 2).flatten(2).flatten(0, 1), cmap="RdBu_r", vmin=-1, vmax=1)
     space.set(title="polar: real parts in space", xlabel="orientation", ylabel="scale")
-    space.set_xticks(range(24, 196, 49), "0123")
-    space.set_yticks(range(24, 147, 49), "012")
+    space.set_xticks(range(14, 116, 29), "0123")
+    space.set_yticks(range(14, 87, 29), "012")
     figure.savefig(path, dpi=100)
 
 

@@ -25,7 +25,7 @@ def networks(draw):
             draw(st.integers(0, 4)),
             layout=draw(st.sampled_from(["polar", "uniform"])),
             scales=draw(st.integers(1, 2)),
-            orientations=draw(st.integers(1, 4)),
+            orientations=draw(st.integers(1, 5)),
             tight=draw(st.booleans()),
         )
     else:

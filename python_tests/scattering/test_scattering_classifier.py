@@ -1,5 +1,6 @@
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from sklearn.svm import SVC
 
 from rotsym_ext.cli import main
 from rotsym_ext.learn import scattering_svm
+from rotsym_ext.learn.model_file import load_model, save_model
 from rotsym_ext.learn.scattering_features import ScatteringTransformer
 from rotsym_ext.learn.scattering_svm import ScatteringClassifier
 from rotsym_ext.studies.stability import stability_report
@@ -143,6 +145,22 @@ def test_copies_answer_alike(fitted):
         np.testing.assert_array_equal(twin.predict_proba(images), fitted.predict_proba(images))
     with pytest.raises(ValueError, match="labels"):
         ScatteringClassifier.restore(tensors, metadata, LABELS[:2])
+
+
+def test_a_model_file_records_the_wavelet(fitted, tmp_path):
+    (images, labels), (tests, truth) = shapes(30), shapes(6, seed=1)
+    classifier = ScatteringClassifier(features=ScatteringTransformer(wavelet="gabor"), random_state=0)
+    save_model(classifier.fit(images, labels), tmp_path / "m")
+    loaded = load_model(tmp_path / "m").classifier
+    assert loaded.score(tests, truth) == 1
+    np.testing.assert_array_equal(loaded.predict_proba(tests), classifier.predict_proba(tests))
+    assert not np.allclose(loaded.predict_proba(tests), fitted.predict_proba(tests), atol=1e-4)
+
+
+def test_a_version_1_file_keeps_its_sectors_whatever_the_default(monkeypatch):
+    monkeypatch.setitem(ScatteringTransformer.__init__.__kwdefaults__, "wavelet", "gabor")
+    model = load_model(Path(__file__).parents[1] / "learn" / "version_1_scattering.safetensors")
+    assert model.classifier.features_.wavelet == "sector"
 
 
 def test_bad_input_is_refused(fitted):

@@ -3,10 +3,11 @@ import itertools
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
-from rotsym_ext.scattering import Frame, ImageScattering, Scattering, spline_frame, transform
+from rotsym_ext.scattering import Frame, ImageScattering, Scattering, measure_stability, spline_frame, transform
 
 
 def noise(*shape, device="cpu", dtype=torch.float64):
@@ -47,6 +48,7 @@ def random_frame(shape):
 
 FRAMES = {
     "polar": lambda: spline_frame((12, 10), scales=2, orientations=2),
+    "gabor": lambda: spline_frame((10, 9), scales=2, orientations=4),
     "polar odd": lambda: spline_frame((9, 11), 2, scales=1, orientations=3, tight=True),
     "uniform": lambda: spline_frame((8, 9), 1, layout="uniform"),
     "uniform 1-D": lambda: spline_frame(33),
@@ -85,6 +87,8 @@ def test_the_default_paths_keep_nearly_all_of_e2(name, device):
     [
         ((32, 32), {}),
         ((45, 45), {}),
+        ((45, 45), {"wavelet": "sector"}),
+        ((32, 32), {"scales": 2, "tight": True}),
         ((31, 47), {"scales": 2}),
         ((32, 32), {"scales": 4}),
         ((36, 32), {"layout": "uniform", "scales": 3, "degree": 1}),
@@ -111,6 +115,23 @@ def test_the_default_output_has_a_path_for_each_coarser_scale():
     network = Scattering(spline_frame((64, 32), scales=3), depth=5)
     assert network(noise(2, 3, 64, 32)).shape == (2, 3, 1 + 3 * 8 + 3 * 8**2 + 8**3, 8, 4)
     assert network.paths == sorted(network.paths, key=lambda path: (len(path), path))
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (27, 40)])
+def test_a_quarter_turn_only_permutes_the_default_features(shape, device):
+    images = noise(2, *shape, device=device)
+    network = Scattering(spline_frame(shape))
+    places = [network.paths.index(tuple(band ^ 4 for band in path)) for path in network.paths]
+    turned = Scattering(spline_frame(shape[::-1]))(images.rot90(1, (1, 2)))
+    torch.testing.assert_close(turned, network(images).rot90(1, (2, 3))[:, places], atol=1e-6, rtol=0)
+
+
+def test_sectors_give_the_first_releases_features():
+    image = torch.arange(32 * 32, dtype=torch.float64).square().sin().view(32, 32)
+    features = Scattering(spline_frame((32, 32), wavelet="sector"))(image)
+    assert features[[1, 12, 20, 100, 216], 1, 2].tolist() == pytest.approx(
+        [1.0930422, 0.34403122, 0.13525147, 0.021560878, 0.0074295728], rel=1e-6
+    )
 
 
 def test_a_tight_frame_conserves_energy(device):
@@ -206,6 +227,41 @@ def test_batches_views_precisions_and_copies(device):
         torch.testing.assert_close(network(signals), expected)
 
 
+@pytest.mark.parametrize("leading", [(), (0,), (8,), (2, 1, 3)])
+@pytest.mark.parametrize("shape", [(8,), (8, 8)])
+def test_any_leading_dimensions_are_kept(shape, leading, device):
+    network = Scattering(spline_frame(shape)).to(device)
+    functions = [network, network.layer_energies, network.total_energy]
+    if len(shape) == 2:
+        pooled = ImageScattering(shape).to(device)
+        functions += [pooled, pooled.scatter]
+    signals = noise(*leading, *shape, device=device)
+    for function in functions:
+        expected = function(signals.reshape(-1, 1, *shape))
+        expected = expected.reshape(leading + expected.shape[2:])
+        torch.testing.assert_close(function(signals), expected)
+        array = function(signals.cpu().numpy())
+        assert isinstance(array, np.ndarray | np.floating)
+        torch.testing.assert_close(torch.tensor(array), expected.cpu())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("given", "returned"), [("u1", "f4"), ("?", "f4"), ("f2", "f4"), (">f4", "f4"), ("i8", "f8")])
+def test_any_array_of_real_numbers_is_read(given, returned):
+    network = Scattering(spline_frame((8, 9)))
+    images = np.random.default_rng(0).integers(4, size=(2, 8, 9)).astype(given)[:, ::-1]
+    images.flags.writeable = False
+    features = network(images)
+    assert features.dtype == returned
+    np.testing.assert_allclose(features, network(torch.tensor(images.astype(float))), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(8,), (8, 8)])
+def test_stability_needs_no_channel_axis(shape):
+    network, signals, tau = Scattering(spline_frame(shape)), noise(3, *shape), noise(len(shape), *shape) / 20
+    torch.testing.assert_close(*(measure_stability(network, each, tau) for each in (signals, signals[:, None])))
+
+
 def test_nan_stays_in_its_own_signal(device):
     signals = noise(2, 1, 8, 8, device=device)
     signals[0, 0, 3, 3] = torch.nan
@@ -234,9 +290,13 @@ def test_bad_options_are_refused(options, message):
 
 def test_bad_signals_are_refused():
     network = Scattering(spline_frame((8, 8)))
-    for shape in [(8, 8), (1, 8, 8), (1, 8, 8, 3), (1, 1, 1, 8, 8)]:
-        with pytest.raises(ValueError, match=r"\(N, C, 8, 8\), got"):
-            network(torch.zeros(shape))
+    for shape in [(), (8,), (1, 64), (8, 8, 3), (1, 8, 8, 3)]:
+        for signals in (torch.zeros(shape), np.zeros(shape)):
+            with pytest.raises(ValueError, match=r"\(\.\.\., 8, 8\), got"):
+                network(signals)
+    for signals in (np.zeros((8, 8), complex), np.full((8, 8), "1"), [[0.0] * 8] * 8):
+        with pytest.raises(TypeError, match="real"):
+            network(signals)
     for dtype in (torch.uint8, torch.complex64):
         with pytest.raises(TypeError, match=str(dtype)):
             network(torch.zeros(1, 1, 8, 8, dtype=dtype))

@@ -23,6 +23,7 @@ def migrate(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         if header["kind"] == "cnn":
             _migrate_network(header["classifier"]["architecture"], tensors)
         if header["kind"] == "scattering":
+            header["classifier"]["features"]["wavelet"] = "sector"
             tensors["limits_"] = torch.tensor([[-math.inf], [math.inf]]).repeat(1, len(tensors["channel_mean_"]))
 
 

@@ -49,6 +49,7 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, ImageEstimator):
         orientations: int = 6,
         depth: int = 2,
         degree: int = 3,
+        wavelet: str = "sector",
         rings: int = 3,
         device: str | torch.device | None = None,
     ) -> None:
@@ -58,6 +59,7 @@ class ScatteringTransformer(ClassNamePrefixFeaturesOutMixin, ImageEstimator):
         self.orientations = orientations
         self.depth = depth
         self.degree = degree
+        self.wavelet = wavelet
         self.rings = rings
         self.device = device
 

@@ -27,18 +27,24 @@ class Stability(NamedTuple):
 
 
 def measure_stability(features: Callable[[Tensor], Tensor], signals: Tensor, tau: Tensor) -> Stability:
-    """Deform signals `(N, C, *grid)` by `tau`. The bounds hold for any 1-Lipschitz `features`, such as `Scattering`."""
+    """Deform signals `(N, C, *grid)` or `(N, *grid)` by `tau`.
+
+    The bounds hold for any 1-Lipschitz `features`, such as `Scattering`.
+    """
     if (slope := jacobian_norm(tau)) > MAX_JACOBIAN * (1 + 1e-5):
         raise ValueError(f"the bounds need every entry of tau's Jacobian to be at most 1/2, and one is {slope:.3g}")
-    check_signals(signals, tuple(tau.shape[1:]), batched=True)
+    shape = tuple(tau.shape[1:])
+    check_signals(signals, shape, batched=False)
     signals = widened(signals)
+    channels = signals[:, None] if signals.ndim == tau.ndim else signals
+    check_signals(channels, shape, batched=True)
     deformed = deform(signals, tau)
     factor = 2 ** len(tau) * sup_norm(tau)
     return Stability(
         distance=norm(features(deformed) - features(signals)),
         lipschitz=norm(deformed - signals),
-        sobolev=factor * gradient_norm(signals),
-        bandlimited=factor * bandwidth(signals) * norm(signals),
+        sobolev=factor * gradient_norm(channels),
+        bandlimited=factor * bandwidth(channels) * norm(signals),
     )
 
 

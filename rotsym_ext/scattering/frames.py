@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..arguments import whole_number
 from .grids import Shape, check_shape, frequencies, grid_dims, reflected
+from .polar import WAVELETS, polar_filters
 from .splines import partition
 
 MAX_FILTER_VALUES = 2**28
@@ -16,6 +17,10 @@ MAX_BANDS = 4096
 MAX_DEGREE = 63
 # Filters that were made in float32 are off by about this much.
 ROUNDING = 1e-6
+# A modulus's spectrum spans about this many standard deviations of its band's power spectrum.
+MODULUS_SPREADS = 9.0
+# Gabor bands pay a larger error of subsampling for grids no larger than their supports.
+GABOR_SPREADS = 7.0
 
 
 class Frame:
@@ -26,13 +31,20 @@ class Frame:
         bands: the other filters, `(K, *grid)`, real or complex. They cover frequencies of both signs.
         scales: optionally an integer for each band, larger for lower frequencies.
         normalize: divide all filters by the root of B, which makes any frame admissible.
+        spreads: when a band is subsampled, its grid spans at least this many standard deviations of its power.
 
     Attributes:
         bounds: (A, B), the least and the greatest sum of the filters' squared moduli at a frequency.
     """
 
     def __init__(
-        self, lowpass: Tensor, bands: Tensor, *, scales: Sequence[int] | None = None, normalize: bool = False
+        self,
+        lowpass: Tensor,
+        bands: Tensor,
+        *,
+        scales: Sequence[int] | None = None,
+        normalize: bool = False,
+        spreads: float = MODULUS_SPREADS,
     ) -> None:
         lowpass, bands = _in_double(lowpass), _in_double(bands)
         self.shape = check_shape(lowpass.shape)
@@ -41,6 +53,8 @@ class Frame:
         _check_size(len(bands), self.shape)
         if scales is not None and len(scales) != len(bands):
             raise ValueError(f"scales must have one entry for each of the {len(bands)} bands, got {len(scales)}")
+        if not 0 <= spreads < math.inf:
+            raise ValueError(f"spreads must be finite and at least 0, got {spreads!r}")
 
         power = sum((band.abs().square() for band in bands), lowpass.abs().square())
         lower, upper = power.min().item(), power.max().item()
@@ -57,6 +71,7 @@ class Frame:
         if upper > 1 + ROUNDING:
             raise ValueError(f"the frame is not admissible: B = {upper:.7g} is above 1; normalize=True rescales it")
         self.lowpass, self.bands, self.bounds = lowpass, bands, (lower, upper)
+        self.spreads = spreads
         self.scales = None if scales is None else tuple(int(scale) for scale in scales)
 
     @classmethod
@@ -119,6 +134,7 @@ def spline_frame(
     layout: str | None = None,
     scales: int | None = None,
     orientations: int = 8,
+    wavelet: str | None = None,
     tight: bool = False,
 ) -> Frame:
     """A frame whose filters are splines in frequency that sum to 1.
@@ -132,7 +148,11 @@ def spline_frame(
         scales: the low-pass filter averages over about `2**scales` pixels. By default 3, or 2 for the uniform layout
             in 2-D, or the most that the grid takes if that is fewer.
         orientations: directions in a half turn, for the polar layout in 2-D.
-        tight: take the square root of every filter, so that A = B = 1 and no layer loses energy.
+        wavelet: the shape of the polar layout's bands. `"sector"` is a spline in log radius times one in angle.
+            `"gabor"` is more compact in space, like a Morlet wavelet, and its means classify better. It is the default
+            wherever it can be: it needs two dimensions, at least 4 orientations and a degree of 2 or more.
+        tight: make A = B = 1, so that no layer loses energy, by taking the square root of every filter. Gabor bands
+            have both signs, so their frame is divided by the root of its power at each frequency instead.
     """
     shape = check_shape(shape)
     degree = whole_number("degree", degree, 0, MAX_DEGREE)
@@ -145,53 +165,38 @@ def spline_frame(
         scales = max(1, min(2 if (layout, len(shape)) == ("uniform", 2) else 3, largest_scale(shape)))
     scales = check_scales(scales, shape)
 
+    # With fewer orientations or a lower degree, Gabor bands that sum to 1 would have B above 1.
+    gabor_fits = layout == "polar" and len(shape) == 2 and orientations >= 4 and degree >= 2
+    if wavelet is None:
+        wavelet = "gabor" if gabor_fits else "sector"
+    if wavelet not in WAVELETS:
+        raise ValueError(f"wavelet must be one of {list(WAVELETS)}, got {wavelet!r}")
+    if wavelet == "gabor" and not gabor_fits:
+        raise ValueError(
+            "wavelet='gabor' needs the polar layout in 2-D, at least 4 orientations and a degree of 2 or more"
+        )
+
     labels = None
     if layout == "uniform":
         filters = _uniform_filters(shape, degree, 2**scales)
     else:
         directions = 2 * orientations if len(shape) == 2 else 2
-        filters = _polar_filters(shape, degree, scales, directions)
+        _check_size(scales * directions, shape)
+        filters = polar_filters(shape, degree, scales, directions, wavelet)
         labels = [band // directions for band in range(scales * directions)]
-    if tight:
+    if tight and wavelet == "gabor":
+        filters /= torch.linalg.vector_norm(filters, dim=0)
+    elif tight:
         filters.masked_fill_(filters < 1e-12, 0).sqrt_()  # the root would magnify rounding errors around 0
-    return Frame(filters[0], filters[1:], scales=labels)
+    return Frame(
+        filters[0], filters[1:], scales=labels, spreads=GABOR_SPREADS if wavelet == "gabor" else MODULUS_SPREADS
+    )
 
 
 def _uniform_filters(shape: Shape, degree: int, shifts: int) -> Tensor:
     _check_size(shifts ** len(shape) - 1, shape)
     axes = [partition(frequencies(side) * shifts / side, degree, shifts, periodic=True) for side in shape]
     return axes[0] if len(shape) == 1 else torch.einsum("ar,bc->abrc", *axes).flatten(0, 1)
-
-
-def _polar_filters(shape: Shape, degree: int, scales: int, directions: int) -> Tensor:
-    _check_size(scales * directions, shape)
-    # An even side's last bin is both the frequency -1/2 and +1/2. It gets an extra sample here and then the mean of
-    # the two, without which mirrors and quarter turns would not map bands onto bands.
-    axes = [torch.cat([frequencies(side) / side, torch.full([1 - side % 2], 0.5)]) for side in shape]
-    *vertical, rightward = torch.meshgrid(*axes, indexing="ij")
-    upward = -vertical[0] if vertical else torch.zeros_like(rightward)
-    turns = torch.atan2(upward, rightward) / (2 * torch.pi)
-    sectors = partition(turns * directions, degree if vertical else 0, directions, periodic=True)
-
-    # With `degree` knots an octave, ring j rises through the octave below 2**-(j + 2) cycles per pixel and falls
-    # through the one above, whatever the degree. So the low-pass filter ends where a grid 2**scales times coarser does.
-    knots = max(degree, 1)
-    octaves = -torch.log2(4 * torch.hypot(upward, rightward)).clamp(min=-scales - 1)
-    rings = partition(octaves * knots + (knots - 1) / 2, degree, scales + 1, periodic=False, shifts_per_part=knots)
-
-    filters = rings.new_empty(1 + scales * directions, *shape)
-    filters[0] = _fold_last_bins(rings[-1], shape)
-    for ring, bands in zip(rings[:-1], filters[1:].split(directions), strict=True):
-        bands.copy_(_fold_last_bins(ring * sectors, shape))
-    return filters
-
-
-def _fold_last_bins(filters: Tensor, shape: Shape) -> Tensor:
-    for dim, side in zip(grid_dims(shape), shape, strict=True):
-        if side % 2 == 0:
-            filters.select(dim, side // 2).add_(filters.select(dim, side)).div_(2)
-        filters = filters.narrow(dim, 0, side)
-    return filters
 
 
 def _in_double(filters: Tensor) -> Tensor:

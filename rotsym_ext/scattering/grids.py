@@ -1,14 +1,17 @@
 """Periodic grids of one or two dimensions: their frequencies, and checks of what lies on them."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..arguments import whole_number
 
 Shape = tuple[int, ...]
+Signals = TypeVar("Signals", Tensor, np.ndarray)
 
 
 def check_shape(shape: int | Sequence[int]) -> Shape:
@@ -26,6 +29,23 @@ def check_signals(signals: Tensor, shape: Shape, *, batched: bool) -> None:
     if tuple(signals.shape[2 if batched else -len(shape) :]) != shape:
         expected = ", ".join(["N, C" if batched else "...", *map(str, shape)])
         raise ValueError(f"signals must have the shape ({expected}), got {tuple(signals.shape)}")
+
+
+def map_signals(function: Callable[[Tensor], Tensor], signals: Signals, shape: Shape, device: torch.device) -> Signals:
+    """Apply a function of rows `(rows, *shape)` to signals `(..., *shape)`, and keep their leading dimensions.
+
+    A NumPy array, which may hold integers, is computed on `device` and gives an array.
+    """
+    if isinstance(signals, np.ndarray):
+        if signals.dtype.kind not in "buif":
+            raise TypeError(f"signals must hold real numbers, got an array of {signals.dtype}")
+        dtype = np.float32 if np.can_cast(signals.dtype, np.float32) else np.float64
+        # The copy is one that torch can take: writable, in native byte order and without negative strides.
+        tensor = torch.from_numpy(np.array(signals, dtype, order="C")).to(device)
+        return map_signals(function, tensor, shape, device).numpy(force=True)
+    check_signals(signals, shape, batched=False)
+    results = function(widened(signals).reshape(-1, *shape))
+    return results.reshape(*signals.shape[: -len(shape)], *results.shape[1:])
 
 
 def widened(signals: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..arguments import whole_number
 from .frames import Frame, check_scales, spline_frame
-from .grids import check_shape, check_signals
+from .grids import Signals, check_shape, map_signals
 from .splines import partition
 from .transform import Scattering
 
@@ -21,7 +21,7 @@ ROOT_FLOOR = 0.1
 
 
 class ImageScattering(nn.Module):
-    """Maps images `(N, C, H, W)`, which need not be periodic, to features `(N, C, blocks, features)`.
+    """Maps images `(..., H, W)`, which need not be periodic, to features `(..., blocks, features)`.
 
     The images are extended by reflection and scattered on a tight polar frame, and the square root of every path but
     the empty one is taken. Without `invariant`, each path is a block. With it, a block is the paths that turn into each
@@ -30,6 +30,7 @@ class ImageScattering(nn.Module):
 
     Args:
         scales: by default, as many as leave about 8 cells along the shorter side.
+        wavelet: as for `spline_frame`. Under this pooling, sectors classify better than Gabor bands on most sets.
         rings: of equal width, around the centre.
         flip: average the features of the image and of its mirror image.
 
@@ -50,6 +51,7 @@ class ImageScattering(nn.Module):
         orientations: int = 6,
         depth: int = 2,
         degree: int = 3,
+        wavelet: str = "sector",
         invariant: bool = True,
         rings: int = 3,
         flip: bool = False,
@@ -61,7 +63,7 @@ class ImageScattering(nn.Module):
         scales = check_scales(max(1, round(math.log2(min(shape) / 8))) if scales is None else scales, self.shape)
         self.margin = min(2**scales, min(shape) // 2 - 1)
         canvas = [side + 2 * self.margin for side in self.shape]
-        frame = spline_frame(canvas, degree, scales=scales, orientations=orientations, tight=True)
+        frame = spline_frame(canvas, degree, scales=scales, orientations=orientations, wavelet=wavelet, tight=True)
         if invariant and orientations % 2:
             raise ValueError(f"invariance to quarter turns needs an even number of orientations, got {orientations}")
         self.scattering = Scattering(frame, depth)
@@ -85,27 +87,32 @@ class ImageScattering(nn.Module):
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
 
-    def scatter(self, images: Tensor) -> Tensor:
+    def scatter(self, images: Signals) -> Signals:
         """The feature maps before the root and the pooling: a 1-Lipschitz function of the images."""
-        check_signals(images, self.shape, batched=True)
-        # Reflection gives a pixel at most four copies, which doubles a distance.
-        return self.scattering(functional.pad(images / 2, [self.margin] * 4, mode="reflect"))
+        return map_signals(self._scatter, images, self.shape, self.blocks.device)
 
-    def forward(self, images: Tensor) -> Tensor:
-        maps = self.scatter(images)
-        maps = torch.cat([maps[:, :, :1], (maps[:, :, 1:].relu() + ROOT_FLOOR).sqrt()], dim=2)
+    def forward(self, images: Signals) -> Signals:
+        return map_signals(self._features, images, self.shape, self.blocks.device)
+
+    def _scatter(self, images: Tensor) -> Tensor:
+        # Reflection gives a pixel at most four copies, which doubles a distance.
+        return self.scattering(functional.pad(images[:, None] / 2, [self.margin] * 4, mode="reflect")[:, 0])
+
+    def _features(self, images: Tensor) -> Tensor:
+        maps = self._scatter(images)
+        maps = torch.cat([maps[:, :1], (maps[:, 1:].relu() + ROOT_FLOOR).sqrt()], dim=1)
         features = self._pool(maps)
         if self.flip:
-            features = (features + self._pool(maps.flip(-1)[:, :, self.mirrored.to(maps.device)])) / 2
+            features = (features + self._pool(maps.flip(-1)[:, self.mirrored.to(maps.device)])) / 2
         return features
 
     def _pool(self, maps: Tensor) -> Tensor:
-        blocks = maps[:, :, self.blocks.to(maps.device)].flatten(3)
+        blocks = maps[:, self.blocks.to(maps.device)].flatten(2)
         if not self.invariant:
             return blocks
         sums = (blocks @ self.weights.to(blocks)).to(blocks.dtype).unflatten(-1, (-1, 2))
         steady = self.steady.to(maps.device)
-        return torch.cat([sums[..., steady, :].flatten(3), torch.view_as_complex(sums)[..., ~steady].abs()], dim=3)
+        return torch.cat([sums[..., steady, :].flatten(2), torch.view_as_complex(sums)[..., ~steady].abs()], dim=2)
 
     def _weights(self, frame: Frame, orientations: int, rings: int) -> tuple[Tensor, Tensor]:
         """`(orientations * cells, sums * 2)` real and imaginary parts, and which sums a turn leaves as they are."""

@@ -17,7 +17,7 @@ class _Modulus(torch.autograd.Function):
 
     @staticmethod
     def forward(response: Tensor) -> Tensor:
-        return torch.addcmul(response.real.square(), response.imag, response.imag).sqrt_()
+        return torch.add(*torch.view_as_real(response).square().unbind(-1)).sqrt_()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:

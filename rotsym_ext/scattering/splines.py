@@ -39,3 +39,11 @@ def partition(position: Tensor, degree: int, count: int, *, periodic: bool, shif
             part = part % count if periodic else part.clamp(0, count - 1)
             parts.scatter_add_(0, part[None], value[None] / len(nudges))
     return parts.clamp_(0, 1)
+
+
+def spline(position: Tensor, degree: int) -> Tensor:
+    """The centred B-spline."""
+    inside = position.abs() <= (degree + 1) / 2
+    values = torch.zeros_like(position)
+    values[inside] = partition(position[inside] + 1, degree, 3, periodic=False)[1]
+    return values

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from ..arguments import whole_number
 from .frames import ROUNDING, Frame
-from .grids import Shape, check_signals, grid_dims, reflected, widened
+from .grids import Shape, Signals, grid_dims, map_signals, reflected
 from .nonlinearities import ENVELOPES, NONLINEARITIES, POOLINGS, modulus, pool
 from .paths import MAX_DEPTH, Path, check_request, plan_network
-from .windows import Windows, apply_windows, band_grid, output_grid
+from .windows import Windows, apply_windows, band_grid, band_responses, low_spectra, output_grid
 
 # Samples in one batch of band responses: a CPU's stay in its cache, and a GPU's hide the cost of launches.
 CPU_CHUNK = 2**19
@@ -26,7 +26,9 @@ Readout = Callable[[Tensor, Tensor | None, int, Tables], Tensor]
 
 
 class Scattering(nn.Module):
-    """Maps periodic signals `(N, C, *frame.shape)` to features `(N, C, len(self.paths), *self.grid)`.
+    """Maps periodic signals `(..., *frame.shape)` to features `(..., len(self.paths), *self.grid)`.
+
+    The leading dimensions may be any, such as `(N, C)`, `(N,)` or none. A NumPy array gives a NumPy array.
 
     The features are scaled so that their plain Euclidean norm is E2, whatever is shared or subsampled. With any
     options the map is 1-Lipschitz in that norm.
@@ -90,15 +92,15 @@ class Scattering(nn.Module):
         # The grid of each group and, last, the input's.
         crop = subsample and envelope and pooling is None
         self._grids: list[Shape] = [
-            band_grid(frame.bands[bands], self.grid, oversampling) if crop else self.shape
+            band_grid(frame.bands[bands], self.grid, frame.spreads, oversampling) if crop else self.shape
             for bands in self._network.groups
         ] + [self.shape]
         self._real_output = bool((frame.lowpass - reflected(frame.lowpass, self.shape)).abs().max() < ROUNDING)
         self.windows = nn.ModuleDict(self._cut_windows(frame))
         self.paths = self._label_paths(every)
 
-    def forward(self, signals: Tensor) -> Tensor:
-        dims = grid_dims(self.shape)
+    def forward(self, signals: Signals) -> Signals:
+        dims: Shape = grid_dims(self.shape)
         inverse = torch.fft.irfftn if self._real_output else torch.fft.ifftn
 
         def finish(spectra: Tensor, unit: Tensor) -> Tensor:
@@ -106,10 +108,10 @@ class Scattering(nn.Module):
             gains = (unit[:, None] * self.gains.to(unit))[(..., *[None] * len(dims))]
             return features.index_select(1, self.order.to(unit.device)).mul_(gains)
 
-        return self._run(signals, self._smooth, finish)
+        return map_signals(lambda rows: self._run(rows, self._smooth, finish), signals, self.shape, self.order.device)
 
-    def layer_energies(self, signals: Tensor) -> Tensor:
-        """E2(f; m) for m from 0 to `depth`, over this network's paths: `(N, C, depth + 1)`."""
+    def layer_energies(self, signals: Signals) -> Signals:
+        """E2(f; m) for m from 0 to `depth`, over this network's paths: `(..., depth + 1)`."""
 
         def norms(rows: Tensor, spectra: Tensor | None, group: int, tables: Tables) -> Tensor:
             return rows.flatten(1).norm(dim=1) * (math.prod(self.grid) / math.prod(rows.shape[1:])) ** 0.5
@@ -118,18 +120,16 @@ class Scattering(nn.Module):
             norms = norms[:, self.order.to(unit.device)] * self.gains.to(unit)
             return (norms[:, None] * self.layers.to(unit.device)).norm(dim=2) * unit[:, None]
 
-        return self._run(signals, norms, finish)
+        return map_signals(lambda rows: self._run(rows, norms, finish), signals, self.shape, self.order.device)
 
-    def total_energy(self, signals: Tensor) -> Tensor:
-        """E1(f) up to this network's depth: `(N, C)`."""
+    def total_energy(self, signals: Signals) -> Signals:
+        """E1(f) up to this network's depth: one value for each signal."""
         return self.layer_energies(signals).sum(-1)
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, depth={self.depth}, paths={len(self.paths)}, grid={self.grid}"
 
-    def _run(self, signals: Tensor, readout: Readout, finish: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        check_signals(signals, self.shape, batched=True)
-        rows = widened(signals).flatten(0, 1)
+    def _run(self, rows: Tensor, readout: Readout, finish: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         count = len(rows)
         if count == 0:  # FFTs refuse an empty batch
             rows = torch.cat([rows, rows.new_zeros(1, *self.shape)])
@@ -142,7 +142,7 @@ class Scattering(nn.Module):
             chunk = chunk / unit.view(-1, *[1] * len(self.shape))
             return finish(self._descend(chunk, -1, self.depth, readout, tables), unit)
 
-        return _collected(transformed, self._chunks(rows, -1))[:count].unflatten(0, signals.shape[:2])
+        return _collected(transformed, self._chunks(rows, -1))[:count]
 
     def _descend(self, rows: Tensor, group: int, depth: int, readout: Readout, tables: Tables) -> Tensor:
         """The readout of signals `(rows, *grid)` and of all that they propagate to: `(rows, paths, ...)`."""
@@ -152,8 +152,9 @@ class Scattering(nn.Module):
         results = [readout(rows, spectra, group, tables)[:, None]]
         for follower in followers:
             assert spectra is not None
-            filtered = apply_windows(spectra, *tables[self._band_key(group, follower)]).flatten(0, 1)
-            propagated = self.nonlinearity(torch.fft.ifftn(filtered, dim=dims, norm="forward"))
+            whole = self._grids[group] == self._grids[follower] == self.shape
+            responses = band_responses(spectra, *tables[self._band_key(group, follower)], whole=whole)
+            propagated = self.nonlinearity(responses.flatten(0, 1))
             if self.pooling:
                 propagated = pool(propagated, dims, self.pooling, self.pool_size)
             chunks = self._chunks(propagated, follower) if depth > 1 else [propagated]
@@ -164,8 +165,10 @@ class Scattering(nn.Module):
 
     def _smooth(self, rows: Tensor, spectra: Tensor | None, group: int, tables: Tables) -> Tensor:
         half = spectra is None and self._real_output
-        if spectra is None:
-            spectra = (torch.fft.rfftn if half else torch.fft.fftn)(rows, dim=grid_dims(self.shape), norm="forward")
+        if half:
+            spectra = low_spectra(rows, self.grid)
+        elif spectra is None:
+            spectra = torch.fft.fftn(rows, dim=grid_dims(self.shape), norm="forward")
         return apply_windows(spectra, *tables[self._lowpass_key(group, half)])[:, 0]
 
     def _chunks(self, rows: Tensor, group: int) -> list[Tensor]:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .frames import ROUNDING
-from .grids import Shape, outer, signed
+from .grids import Shape, grid_dims, outer, signed
 
-# A modulus's spectrum spans about this many standard deviations of its band's power spectrum.
-MODULUS_SPREADS = 9
+# Up to this side, MKL's FFTs along the two axes in turn take less time than its 2-D one: a quarter at 8 × 8.
+_LARGEST_SPLIT_FFT = 16
 
 
 def supports(spectrum: Tensor) -> list[tuple[int, int]]:
@@ -43,21 +43,21 @@ def output_grid(lowpass: Tensor) -> Shape:
     return tuple(grid)
 
 
-def band_grid(bands: Tensor, output: Shape, oversampling: float) -> Shape:
+def band_grid(bands: Tensor, output: Shape, spreads: float, oversampling: float) -> Shape:
     """A grid that holds the output, each of these bands' supports, and most of the spectra of their moduli."""
-    widths = torch.tensor([_widths(band) for band in bands]).amax(0).tolist()
+    widths = torch.tensor([_widths(band, spreads) for band in bands]).amax(0).tolist()
     return tuple(
         min(side, _quick_size(min(side, max(width * oversampling, least))))
         for side, width, least in zip(bands.shape[1:], widths, output, strict=True)
     )
 
 
-def _widths(band: Tensor) -> list[float]:
+def _widths(band: Tensor, spreads: float) -> list[float]:
     power, widths = band.abs().square(), []
     for axis, (first, length) in enumerate(supports(band)):
         profile = power.movedim(axis, 0).reshape(band.shape[axis], -1).sum(1).roll(-first)[:length]
         spread = torch.arange(length).double().cov(correction=0, aweights=profile + 1e-100).sqrt().item()
-        widths.append(max(length, MODULUS_SPREADS * spread))
+        widths.append(max(length, spreads * spread))
     return widths
 
 
@@ -72,7 +72,8 @@ class Windows(nn.Module):
     Args:
         filters: `(K, *shape)`, on the full grid.
         centred: the filters lie around frequency 0, and not each where `supports` finds it.
-        half_source, half_target: that side holds only the last axis's frequencies from 0 up, as `rfftn` gives them.
+        half_target: the target holds only the last axis's frequencies from 0 up, as `rfftn` gives them.
+        half_source: so does the source, and only as many of them, as `low_spectra` gives them.
     """
 
     bins: Tensor
@@ -99,7 +100,7 @@ class Windows(nn.Module):
             if half_target:
                 held[-1] = held[-1][: target[-1] // 2 + 1]
             if half_source:
-                stored[-1] = source[-1] // 2 + 1
+                stored[-1] = len(held[-1])
             slots, phases = zip(*map(_regrid, held, shape, source, target), strict=True)
             places = torch.meshgrid(*(each % side for each, side in zip(held, shape, strict=True)), indexing="ij")
             factors.append(spectrum[places] * outer(phases))
@@ -116,7 +117,23 @@ class Windows(nn.Module):
 def apply_windows(spectra: Tensor, bins: Tensor, factors: Tensor) -> Tensor:
     """`(rows, *source)` to `(rows, K, *target)`."""
     picked = spectra.flatten(1).gather(1, bins.flatten().expand(len(spectra), -1))
-    return picked.unflatten(1, bins.shape) * factors
+    return picked.mul_(factors.flatten()).unflatten(1, bins.shape)
+
+
+def band_responses(spectra: Tensor, bins: Tensor, factors: Tensor, *, whole: bool) -> Tensor:
+    """The signals whose spectra `apply_windows` gives. If source and target are the `whole` grid, no bin moves."""
+    target = tuple(bins.shape[1:])
+    if not whole and spectra.is_cpu and len(target) == 2 and max(target) <= _LARGEST_SPLIT_FFT:
+        columns = torch.fft.ifft(apply_windows(spectra, bins.mT, factors.mT), norm="forward")
+        return torch.fft.ifft(columns.mT, norm="forward")
+    filtered = spectra[:, None] * factors if whole else apply_windows(spectra, bins, factors)
+    return torch.fft.ifftn(filtered, dim=grid_dims(target), norm="forward")
+
+
+def low_spectra(rows: Tensor, target: Shape) -> Tensor:
+    """The spectra of real signals, without the last axis's frequencies that `irfftn` onto `target` does not read."""
+    spectra = torch.fft.rfft(rows, norm="forward")[..., : target[-1] // 2 + 1]
+    return torch.fft.fft(spectra, dim=-2, norm="forward") if len(target) == 2 else spectra
 
 
 def _regrid(frequency: Tensor, side: int, source: int, target: int) -> tuple[Tensor, Tensor]:
