@@ -20,7 +20,7 @@ CPU_BUDGET = 2**30
 _CHUNKS_IN_BUDGET = 8  # so that many angles take no more memory than a few that just fit
 # Bytes for each pixel of a view that few networks exceed: a U-Net of 64 channels saves about as many.
 _GENEROUS_COST = 4096
-# The pixels of all views, times the weights of all convolutions, past which a trial is repaid even within the budget.
+# The multiplications for all views, past which a trial is repaid even within the budget.
 _TRIAL_WORK = 2**26
 # The pixels of all views, past which differentiating only the winners repays its second forward pass.
 _WINNERS_PIXELS = 2**18
@@ -47,7 +47,7 @@ def plan(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None
     count, pixels = images.shape[0] * views, math.prod(call.canvas())
     limit = budget or _default_budget(images.device)
     surely_fits = count * pixels * max(_GENEROUS_COST, 64 * images.shape[1]) <= limit
-    if count < 4 or (surely_fits and count * pixels * _convolution_weights(module) < _TRIAL_WORK):
+    if count < 4 or (surely_fits and count * pixels * _work_per_pixel(module) < _TRIAL_WORK):
         return Plan(pooling)
     if isinstance(profile := trials.profile(module, pooling), str):
         if budget is not None and not surely_fits:
@@ -79,9 +79,10 @@ def plan(module: nn.Module, pooling: Pooling, trials: Trials, budget: int | None
     return Plan(pooling, schedule, profile.has_batch_norm)
 
 
-def _convolution_weights(module: nn.Module) -> int:
+def _work_per_pixel(module: nn.Module) -> int:
+    """Roughly, in multiplications. Even the narrowest convolution and its activation take as long as some hundred."""
     layers = (part for part in module.modules() if isinstance(part, nn.Conv2d))
-    return sum(layer.in_channels * layer.out_channels * math.prod(layer.kernel_size) for layer in layers)
+    return sum(256 + layer.in_channels * layer.out_channels * math.prod(layer.kernel_size) for layer in layers)
 
 
 def _default_budget(device: torch.device) -> int:
