@@ -1,6 +1,7 @@
 """The entry point of the `rotsym` command."""
 
 import importlib.util
+import os
 import sys
 
 
@@ -9,6 +10,10 @@ def main() -> None:
 
     `__init__` loads torch to register the ops for exported programs. Each command imports the modules that it needs.
     """
+    # torch's OpenMP threads otherwise spin for milliseconds at each barrier, on the core that the late thread needs if
+    # the machine is busy. A benchmark's baselines keep torch's own settings.
+    if "OMP_WAIT_POLICY" not in os.environ and sys.argv[1:2] != ["bench"]:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     spec = importlib.util.find_spec("rotsym_ext")
     assert spec is not None
     sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))

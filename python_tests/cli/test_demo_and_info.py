@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import rotsym_ext as rs
+import rotsym_main
 from rotsym_ext.cli import main
 
 
@@ -24,6 +25,18 @@ def test_help_lists_the_commands_without_importing_torch():
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert {"demo", "info", "reproduce"} <= set(output.split())
     assert output.endswith("False\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "environment", "expected"),
+    [("train", {}, "3000"), ("train", {"OMP_WAIT_POLICY": "ACTIVE"}, None), ("bench", {}, None)],
+)
+def test_threads_spin_briefly_unless_the_user_or_a_benchmark_decides(command, environment, expected, monkeypatch):
+    monkeypatch.setattr("os.environ", environment := dict(environment))
+    monkeypatch.setattr("sys.argv", ["rotsym", command, "--help"])
+    with pytest.raises(SystemExit):
+        rotsym_main.main()
+    assert environment.get("GOMP_SPINCOUNT") == expected
 
 
 @pytest.mark.parametrize("command", ["train", "predict", "explain", "stability", "reproduce mnist-rot"])
