@@ -175,7 +175,8 @@ void bind_cpu(py::module_& module) {
   py::enum_<Algorithm>(module, "Algorithm")
       .value("cheapest", Algorithm::kCheapest)
       .value("direct", Algorithm::kDirect)
-      .value("winograd", Algorithm::kWinograd);
+      .value("winograd", Algorithm::kWinograd)
+      .value("row_pairs", Algorithm::kRowPairs);
   py::enum_<Saves>(module, "Saves")
       .value("cheapest", Saves::kCheapest)
       .value("never", Saves::kNever)

@@ -120,6 +120,7 @@ class Algorithm:
     cheapest: Algorithm
     direct: Algorithm
     winograd: Algorithm
+    row_pairs: Algorithm
 
 class Saves:
     cheapest: Saves

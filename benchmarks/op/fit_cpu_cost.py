@@ -21,7 +21,7 @@ from rotsym_ext.ops.backends import cpu
 from rotsym_ext.ops.plan import checked_plan
 
 HEADER = Path(__file__).resolve().parents[2] / "csrc/cpu/planner/coefficients.h"
-LAYOUTS, ALGORITHMS = [Layout.many_lanes, Layout.one_lane], [Algorithm.direct, Algorithm.winograd]
+LAYOUTS, ALGORITHMS = [Layout.many_lanes, Layout.one_lane], [Algorithm.direct, Algorithm.winograd, Algorithm.row_pairs]
 TILES = [BackwardTiles.by_winner, BackwardTiles.dense_boxes, BackwardTiles.sparse_boxes]
 
 

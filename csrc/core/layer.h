@@ -22,6 +22,8 @@ struct Layer {
   // The zero padding above and to the left.
   ROTSYM_SHARED int before() const { return (kernel - 1) / 2; }
   ROTSYM_SHARED int64_t weights() const { return int64_t{outputs} * inputs * kernel * kernel; }
+  // With the inputs and outputs swapped, as a gradient passes it.
+  ROTSYM_SHARED Layer transposed() const { return {outputs, inputs, kernel, stride}; }
   // The receptive field of some unpooled outputs, zero padding included.
   ROTSYM_SHARED Span reads(Span out) const {
     return out.empty() ? Span{} : Span{out.begin * stride - before(), (out.end - 1) * stride - before() + kernel};

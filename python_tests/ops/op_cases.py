@@ -170,14 +170,15 @@ BACKWARD_TILES = list(_native.BackwardTiles.__members__)
 def running_on(back_end, backward_tiles="cheapest", winograd=False, saves=None):
     """The device for one of BACK_ENDS, with that instruction set and layout forced.
 
-    Forced tiles are those of a backward pass that recomputes, unless `saves` says otherwise.
+    `winograd` forces that method, in pairs of rows where a layer allows it. Forced tiles are those of a backward
+    pass that recomputes, unless `saves` says otherwise.
     """
     before = _native.cpu_target()
     if back_end != "cuda":
         target, layout = back_end.split("-")
         _native.set_cpu_target(target)
         tiles = getattr(_native.BackwardTiles, backward_tiles)
-        algorithm = _native.Algorithm.winograd if winograd else _native.Algorithm.cheapest
+        algorithm = _native.Algorithm.row_pairs if winograd else _native.Algorithm.cheapest
         saves = getattr(_native.Saves, saves or ("cheapest" if backward_tiles == "cheapest" else "never"))
         _native.override_cpu(getattr(_native.Layout, layout), tiles, algorithm, saves)
     try:

@@ -12,6 +12,7 @@ from op_cases import (
     CPU_BACK_ENDS,
     Case,
     assert_matches_reference,
+    multiplications,
     random_case,
     running_on,
     threads,
@@ -19,6 +20,7 @@ from op_cases import (
 from torch.testing import assert_close
 
 import rotsym_ext as rs
+from rotsym_ext import _native
 from rotsym_ext.ops.checks import MAX_LAYERS
 
 # Large enough for Winograd's method, skipped corners and strips.
@@ -96,6 +98,19 @@ def test_winograd_at_every_kernel_size_and_stride(cpu, size, stride):
     with running_on(cpu, "dense_boxes", winograd=True):
         assert_matches_reference(case, [images, *parameters])
         assert torch.equal(case.fused(*flat).indices, case.plain(*[x.double() for x in flat]).indices)
+
+
+@pytest.mark.parametrize(("size", "share"), [(3, 4 / 6), (5, 7 / 10)])
+@pytest.mark.parametrize("cpu", CPU_BACK_ENDS[::2])
+def test_pairs_of_rows_multiply_less_and_change_no_bit_between_bands(cpu, size, share):
+    case = Case((16, 8, 61, 24), (19,), (size,), 1, {"angles": [0.0], "expand": False})
+    inputs = case.inputs()
+    with running_on(cpu, winograd=True), threads(1):
+        paired, whole = multiplications(case, inputs), case.fused(*inputs)
+        with threads(7):
+            assert_close(case.fused(*inputs), whole, rtol=0, atol=0)
+        _native.override_cpu(_native.Layout.many_lanes, _native.BackwardTiles.cheapest, _native.Algorithm.winograd)
+        assert paired / multiplications(case, inputs) == pytest.approx(share, abs=0.04)
 
 
 @pytest.mark.parametrize("backward_tiles", ["dense_boxes", "sparse_boxes"])

@@ -76,7 +76,7 @@ def test_random_cases(back_end, dtype, algorithm, examples):
             assert_matches_reference(case, inputs if number % 4 else with_identity(case, inputs))
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+@pytest.mark.parametrize("algorithm", ["direct", "row_pairs"])
 @pytest.mark.parametrize("back_end", LAYOUTS)
 @pytest.mark.parametrize(
     "shape",
@@ -96,7 +96,7 @@ def test_the_blank_canvas_of_a_thin_image_is_stored_too(back_end):
         assert_matches_reference(case, case.inputs(torch.float64))
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+@pytest.mark.parametrize("algorithm", ["direct", "row_pairs"])
 @pytest.mark.parametrize("back_end", LAYOUTS)
 def test_any_choice_of_gradients(back_end, algorithm):
     case = Case((2, 2, 9, 11), (4, 3), (3, 3), 2, {"angles": 2, "groups": 2})
@@ -170,7 +170,7 @@ def test_an_empty_batch_has_gradients_of_zero():
 @pytest.mark.parametrize("back_end", LAYOUTS)
 def test_any_number_of_threads_gives_the_same_bits(back_end, examples):
     def run(count):
-        with forced(back_end, ALGORITHMS[seed % 3]), threads(count):
+        with forced(back_end, ALGORITHMS[seed % len(ALGORITHMS)]), threads(count):
             return fused(case, inputs)
 
     for seed in examples(12):
@@ -179,7 +179,7 @@ def test_any_number_of_threads_gives_the_same_bits(back_end, examples):
         assert_close(run(1), run(3), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+@pytest.mark.parametrize("algorithm", ["direct", "row_pairs"])
 @pytest.mark.parametrize("back_end", LAYOUTS)
 @pytest.mark.parametrize(("batch", "side", "expand"), [(1, 27, False), (3, 40, True), (16, 30, True), (17, 33, False)])
 def test_a_quarter_turn_permutes_the_views(batch, side, expand, back_end, algorithm):
@@ -191,7 +191,7 @@ def test_a_quarter_turn_permutes_the_views(batch, side, expand, back_end, algori
     assert torch.equal(turned, maps.roll(-3, 1))
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+@pytest.mark.parametrize("algorithm", ["direct", "row_pairs"])
 @pytest.mark.parametrize("back_end", LAYOUTS)
 @pytest.mark.parametrize("identity", [False, True])
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
@@ -244,7 +244,7 @@ def assert_as_exact_as_direct(case, inputs):
 @pytest.mark.parametrize("back_end", CPU_BACK_ENDS)
 def test_straining_inputs(back_end, dtype, examples):
     for number in examples(15 if dtype is torch.float32 else 4):
-        with forced(back_end, "winograd"):
+        with forced(back_end, "winograd" if number % 4 == 0 else "row_pairs"):
             seed = zlib.crc32(f"{back_end} {dtype} {number}".encode())
             assert_as_exact_as_direct(*straining_case(seed, dtype, pooled=number % 3 == 0))
 

@@ -210,7 +210,7 @@ class ArgmaxGradient {
 
   void flush_wgrad() {
     const ConvColumns columns = slots(0, std::exchange(used_, 0));
-    if (Real* sums = network_.weight_sums[top_])
+    if (Real* sums = network_.weight_sums[top_]; sums && columns.count > 0)
       wgrad(layer_, layer_.kernel * layer_.inputs, grad_, grad_.rows, columns, patches_, sums);
   }
 

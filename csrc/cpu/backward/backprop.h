@@ -79,6 +79,7 @@ class Backprop {
     RowBuffer pixels, unpooled;                  // the same, unless it pools
     RowBuffer dy;                                // what its dgrad and wgrad read: `unpooled` itself, or its transform
     RowBuffer transformed_row;                   // room for the next layer's Winograd dgrad
+    RowPairs pairs;                              // for its dgrad
     EpilogueBackward epilogue;
   };
 
@@ -138,6 +139,7 @@ class Backprop {
       state.dy = state.unpooled = layer.pools() ? like(pipeline_.unpooled(l), rows) : state.pixels;
       if (state.producer)
         state.dy = state.producer->shape.allocate_transformed(scratch, state.dy.rows, state.tiles, map.channels, read);
+      if (state.producer && state.producer->pairs_rows) state.pairs = RowPairs(layer.transposed(), state.dy, scratch);
       state.epilogue = EpilogueBackward(scratch, layer);
     }
     if (const WinogradBackward* reader = l < top_ ? maps_[l + 1].producer : nullptr)
@@ -161,10 +163,10 @@ class Backprop {
     if (l == top_) {
       source_.row(y, pipeline_, grad);
     } else {
-      const MapState& above = maps_[l + 1];
+      MapState& above = maps_[l + 1];
       grad.zero(y, grad.cols);
       if (above.producer)
-        above.producer->dgrad_row(above.dy, above.tiles, y, state.transformed_row,
+        above.producer->dgrad_row(above.dy, above.tiles, y, state.transformed_row, above.pairs,
                                   grad.at(y, bundle_.tiles[l].padded.cols.begin));
       else
         network_.layers[l].dgrad->row(above.dy, ConvColumns::of(plan_.layers[l], unpooled(l + 1).cols), y, grad,

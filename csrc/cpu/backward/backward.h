@@ -30,7 +30,8 @@ class Backward {
         packed_(plan, arguments.inputs, threads_,
                 [&](int l) {
                   const bool direct = l < plan.depth() ? !winograd_[l] : plan.output == Output::kMaps;
-                  return PackedLayer::Formats{direct, winograd_[l], l >= lowest_, winograd_.any};
+                  return PackedLayer::Formats{direct, winograd_[l], l >= lowest_, winograd_.any,
+                                              winograd_.pairs_rows(l)};
                 }),
         bound_(plan, packed_) {
     for (int l = 0; l < plan.depth(); ++l) {

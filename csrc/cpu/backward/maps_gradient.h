@@ -90,9 +90,7 @@ class MapsGradient {
     pipeline.advance(top_, y + 1);
     if (y + 1 < std::min(next_summed_ + band_, tile_.rows.end)) return;
     const Span rows{std::exchange(next_summed_, y + 1), y + 1};
-    Layer swapped = readout_;
-    std::swap(swapped.inputs, swapped.outputs);
-    wgrad(swapped, swapped.inputs, pipeline.pixels(top_), rows, cols, scores_, sums_);
+    wgrad(readout_.transposed(), readout_.outputs, pipeline.pixels(top_), rows, cols, scores_, sums_);
   }
 
   void finish() {}

@@ -93,19 +93,30 @@ class EpilogueBackward {
     if constexpr (kLanes == 1)
       for_each_register(1, end,
                         [=](ptrdiff_t, ptrdiff_t i, auto store) ROTSYM_INLINED { store(grads + i, backward(i)); });
-    // 2. The reduction over pixels.
-    for (ptrdiff_t c = 0; c < channels; c += kPerRegister) {
+    // 2. The reduction over pixels. Several registers at once hide its latency, and read memory more nearly in order.
+    const auto add = [&](ptrdiff_t c, auto count) ROTSYM_INLINED {
+      constexpr int kCount = count;
       // A row is summed by itself, or a large tile's rounding would grow with its area.
-      Register total{}, squares = load(squares_ + c);
-      for (ptrdiff_t i = c; i < end; i += channels) {
-        const Register value = kLanes > 1 ? backward(i) : load(grads + i);
-        if constexpr (kLanes > 1) StoreFull()(grads + i, value);
-        total += value;
-        squares += value * value;
+      Register totals[kCount] = {}, squares[kCount] = {};
+      for (ptrdiff_t first = c; first < end; first += channels) {
+        ROTSYM_UNROLL for (int j = 0; j < kCount; ++j) {
+          const ptrdiff_t i = first + j * kPerRegister;
+          const Register value = kLanes > 1 ? backward(i) : load(grads + i);
+          if constexpr (kLanes > 1) StoreFull()(grads + i, value);
+          totals[j] += value;
+          squares[j] += value * value;
+        }
       }
-      StoreFull()(sums_ + c, load(sums_ + c) + total);
-      StoreFull()(squares_ + c, squares);
-    }
+      ROTSYM_UNROLL for (int j = 0; j < kCount; ++j, c += kPerRegister) {
+        StoreFull()(sums_ + c, load(sums_ + c) + totals[j]);
+        StoreFull()(squares_ + c, load(squares_ + c) + squares[j]);
+      }
+    };
+    constexpr int kBlock = kRegisters / 4;
+    ptrdiff_t c = 0;
+    for (; c + kBlock * kPerRegister <= channels; c += kBlock * kPerRegister)
+      add(c, std::integral_constant<int, kBlock>());
+    for (; c < channels; c += kPerRegister) add(c, std::integral_constant<int, 1>());
   }
 
   Epilogue epilogue_;

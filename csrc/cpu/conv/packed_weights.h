@@ -18,6 +18,7 @@ struct PackedLayer {
     bool direct, winograd;
     bool dgrad;  // also for dgrad: by Winograd's method if that is set, and else directly
     bool gains;
+    bool row_pairs;  // within Winograd's method
   };
 
   std::optional<DirectConvolution> direct;
@@ -37,8 +38,8 @@ struct PackedLayer {
     if (wanted.dgrad && !wanted.winograd) dgrad.emplace(p.layer, hwio);
     if (!wanted.winograd) return;
     const std::vector<Matrices> points = WinogradShape(p.layer).filter_transform(hwio, scratch);
-    winograd.emplace(p, points);
-    winograd_backward.emplace(p.layer, wanted.dgrad ? points : std::vector<Matrices>());
+    winograd.emplace(p, points, wanted.row_pairs);
+    winograd_backward.emplace(p.layer, wanted.dgrad ? points : std::vector<Matrices>(), wanted.row_pairs);
   }
 
  private:

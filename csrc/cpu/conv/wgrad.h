@@ -97,37 +97,47 @@ struct WgradAlongLanes : GemmLimits {
 
 // Packs each panel once, and runs every kernel row and block of inputs against it.
 template <class Microkernel>
-void wgrad_with(const Layer& layer, int depth, const RowBuffer& grad, Span rows, ConvColumns cols, const RowBuffer& in,
-                Real* out) {
+void wgrad_with(const Layer& layer, int depth, const RowBuffer& grad, Span all_rows, ConvColumns cols,
+                const RowBuffer& in, Real* out) {
   constexpr int kPanelLanes = Microkernel::kOutputsPerRegister > 1 ? kLanes : 1;
-  const EvenSplit segments(cols.count, kPanelPixels);
   const EvenSplit blocks(ceil_div(layer.outputs, Microkernel::kOutputsPerRegister), Microkernel::kMaxRegisters);
   const EvenSplit inputs(depth, Microkernel::max_length(blocks.size(0)));
+  // A transposed pixel takes registers for each lane, so fewer of them stay in L1.
+  constexpr int kTransposedBytes = 20 << 10;
+  const int most = kPanelLanes > 1
+                       ? std::min(kTransposedBytes / (kLanes * blocks.size(0) * kRegisterBytes), kPanelPixels)
+                       : kPanelPixels;
+  const EvenSplit segments(cols.count, most), bands(all_rows.size(), most / segments.size(0));
   const ptrdiff_t step = static_cast<ptrdiff_t>(cols.stride) * in.channels;
   Scratch scratch;
-  Register* const panel = scratch.take<Register>(rows.size() * segments.size(0) * blocks.size(0) * kPanelLanes);
-  for (int segment = 0, x = 0; segment < segments.parts; x += segments.size(segment++))
-    for (int block = 0, o = 0; block < blocks.parts; o += blocks.size(block++) * Microkernel::kOutputsPerRegister) {
-      const int width = segments.size(segment), registers = blocks.size(block), per_pixel = registers * kPanelLanes;
-      Register* next = panel;
-      for (int y = rows.begin; y < rows.end; ++y) {
-        const Vec* pixel = grad.at(y, cols.first_out + x) + o;
-        for (int i = 0; i < width; ++i, pixel += layer.outputs, next += per_pixel)
-          Microkernel::pack_panel(pixel, layer.outputs - o, registers, next);
-      }
-      for (int ky = 0; ky < layer.kernel; ++ky) {
-        // The output rows for which this kernel row does not fall on padding.
-        const Span some = Layer{0, 0, 1, layer.stride}.readers(in.rows.shifted(layer.before() - ky)).clipped(rows);
-        if (some.empty()) continue;
-        const Vec* in_rows[kPanelPixels];
-        in.list(layer.reads(some).begin + ky, layer.stride, some.size(), cols.first_in, in_rows);
-        const WgradArgs args{{some.size(), width}, in_rows, step, layer.outputs};
-        for (int i = 0, d = 0; i < inputs.parts; d += inputs.size(i++))
-          select_microkernel<Microkernel>(inputs.size(i), registers)(
-              args, panel + (some.begin - rows.begin) * width * per_pixel, x * step + d, layer.outputs - o,
-              out + (static_cast<ptrdiff_t>(ky) * depth + d) * layer.outputs + o);
-      }
+  Register* const panel = scratch.take<Register>(bands.size(0) * segments.size(0) * blocks.size(0) * kPanelLanes);
+
+  // For `width` columns from x on, and `registers` of outputs from o on.
+  const auto add_panel = [&](Span rows, int x, int width, int o, int registers) {
+    const int per_pixel = registers * kPanelLanes;
+    Register* next = panel;
+    for (int y = rows.begin; y < rows.end; ++y) {
+      const Vec* pixel = grad.at(y, cols.first_out + x) + o;
+      for (int i = 0; i < width; ++i, pixel += layer.outputs, next += per_pixel)
+        Microkernel::pack_panel(pixel, layer.outputs - o, registers, next);
     }
+    for (int ky = 0; ky < layer.kernel; ++ky) {
+      // The output rows for which this kernel row does not fall on padding.
+      const Span some = Layer{0, 0, 1, layer.stride}.readers(in.rows.shifted(layer.before() - ky)).clipped(rows);
+      if (some.empty()) continue;
+      const Vec* in_rows[kPanelPixels];
+      in.list(layer.reads(some).begin + ky, layer.stride, some.size(), cols.first_in, in_rows);
+      const WgradArgs args{{some.size(), width}, in_rows, step, layer.outputs};
+      for (int i = 0, d = 0; i < inputs.parts; d += inputs.size(i++))
+        select_microkernel<Microkernel>(inputs.size(i), registers)(
+            args, panel + (some.begin - rows.begin) * width * per_pixel, x * step + d, layer.outputs - o,
+            out + (static_cast<ptrdiff_t>(ky) * depth + d) * layer.outputs + o);
+    }
+  };
+  for (int band = 0, y = all_rows.begin; band < bands.parts; y += bands.size(band++))
+    for (int segment = 0, x = 0; segment < segments.parts; x += segments.size(segment++))
+      for (int block = 0, o = 0; block < blocks.parts; o += blocks.size(block++) * Microkernel::kOutputsPerRegister)
+        add_panel({y, y + bands.size(band)}, x, segments.size(segment), o, blocks.size(block));
 }
 
 // Adds to `out`, which is [kernel row][depth][output], the wgrad of `rows` of `grad`: at most panel_rows() of them.

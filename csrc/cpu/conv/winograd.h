@@ -8,7 +8,7 @@
 
 #include <vector>
 
-#include "cpu/conv/direct.h"
+#include "cpu/conv/row_pairs.h"
 
 namespace rotsym::ROTSYM_TARGET {
 
@@ -102,13 +102,14 @@ struct WinogradShape {
 class WinogradConvolution {
  public:
   const WinogradShape shape;
+  const bool pairs_rows;  // see row_pairs.h
 
-  WinogradConvolution(const LayerTensors& p, const std::vector<Matrices>& points)
-      : shape(p.layer),
-        layer_(p.layer),
-        epilogue_(p.layer),
-        bias_(p.padded_bias()),
-        filters_(points.begin(), points.end()) {
+  WinogradConvolution(const LayerTensors& p, const std::vector<Matrices>& points, bool pairs_rows)
+      : shape(p.layer), pairs_rows(pairs_rows), layer_(p.layer), epilogue_(p.layer), bias_(p.padded_bias()) {
+    for (const Matrices& point : points) {
+      Scratch scratch;
+      filters_.emplace_back(pairs_rows ? RowPairs::filter_transform(layer_, point, scratch) : point);
+    }
     const int tiles = filters_[0].mr;
     block_tiles_ = tiles * std::max(1, kProductBytes / (kPoints * kBytes * layer_.outputs * tiles));
   }
@@ -166,16 +167,29 @@ class WinogradConvolution {
           gemm(filters_[point], args, point * pitch + first * args.step, split, products + point * product_pitch());
       }
       if (shape.points < kPoints) std::fill_n(products + shape.points * product_pitch(), count * layer_.outputs, Vec{});
-      Vec* pixels = out + static_cast<ptrdiff_t>(first) * shape.tile * layer_.outputs;
-      shape.with_tile([&](auto tile) { output_transform<tile>(products, count, pixels); });
-      epilogue_.leak(pixels, static_cast<ptrdiff_t>(count) * shape.tile * layer_.outputs);
+      finish(products, {first, first + count}, out);
     }
+  }
+
+  // As row(), if this layer `pairs_rows`.
+  void paired_row(const RowBuffer& transformed, int y, Span tiles, RowPairs& pairs, Vec* products, Vec* out) const {
+    pairs.row(
+        filters_, transformed, y, tiles, [&](int point, Span) { return products + point * product_pitch(); },
+        [&](Span block) { finish(products, block.shifted(-tiles.begin), out); });
   }
 
  private:
   static constexpr int kProductBytes = 12 << 10;  // leaves most of L1 to the rows that stream through it
 
   ptrdiff_t product_pitch() const { return (block_tiles_ * layer_.outputs) | 1; }
+
+  // From the products of some `tiles` to their pixels in the row that starts at `out`.
+  ROTSYM_INLINE void finish(const Vec* products, Span tiles, Vec* out) const {
+    const ptrdiff_t per_tile = static_cast<ptrdiff_t>(shape.tile) * layer_.outputs;
+    Vec* const pixels = out + tiles.begin * per_tile;
+    shape.with_tile([&](auto tile) { output_transform<tile>(products, tiles.size(), pixels); });
+    epilogue_.leak(pixels, tiles.size() * per_tile);
+  }
 
   // A^T m, fused with the bias and the epilogue.
   template <int TileSize>

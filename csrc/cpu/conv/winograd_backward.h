@@ -13,10 +13,17 @@ namespace rotsym::ROTSYM_TARGET {
 class WinogradBackward {
  public:
   const WinogradShape shape;
+  const bool pairs_rows;  // in dgrad; see row_pairs.h
 
   // `points` is the transformed filter. It may be empty if only wgrad is needed.
-  WinogradBackward(const Layer& layer, const std::vector<Matrices>& points) : shape(layer), layer_(layer) {
-    for (const Matrices& point : points) points_.emplace_back(layer, point);
+  WinogradBackward(const Layer& layer, const std::vector<Matrices>& points, bool pairs_rows)
+      : shape(layer), pairs_rows(pairs_rows && !points.empty()), layer_(layer) {
+    for (const Matrices& point : points) {
+      if (pairs_rows)
+        pack_for_pairs(point);
+      else
+        points_.emplace_back(layer, point);
+    }
   }
 
   // The length of wgrad()'s `out`, which stays in the transformed domain until to_hwio().
@@ -41,12 +48,21 @@ class WinogradBackward {
                            out + point * wgrad_size_per_point());
   }
 
-  // Adds to row y of the input gradient, which starts at `first`. `transformed_row` is room for one row.
-  void dgrad_row(const RowBuffer& grad, int tiles, int y, const RowBuffer& transformed_row, Vec* first) const {
+  // Adds to row y of the input gradient, which starts at `first`. `transformed_row` is room for one row, and `pairs` is
+  // for the transposed layer.
+  void dgrad_row(const RowBuffer& grad, int tiles, int y, const RowBuffer& transformed_row, RowPairs& pairs,
+                 Vec* first) const {
     if (shape.chunks > 1) transformed_row.zero();
     const StoreMode mode = shape.chunks > 1 ? StoreMode::kAccumulate : StoreMode::kOverwrite;
-    for (int point = 0; point < shape.points; ++point)
-      if (!points_[point].row(grad, columns(point, tiles, grad), y, transformed_row, mode)) return;
+    if (kLanes > 1 && pairs_rows) {
+      const auto products = [&](int point, Span block) {
+        return transformed_row.at(y, columns(point, tiles, grad).first_in + block.begin);
+      };
+      pairs.row(paired_, grad, y, {0, tiles}, products, [](Span) {});
+    } else {
+      for (int point = 0; point < shape.points; ++point)
+        if (!points_[point].row(grad, columns(point, tiles, grad), y, transformed_row, mode)) return;
+    }
     const ptrdiff_t channels = shape.channels, step = shape.tile * channels, pitch = transformed_row.pitch / kPoints;
     const Vec* const points = transformed_row.data;
     for_each_register(tiles + shape.chunks - 1, channels, [=](ptrdiff_t t, ptrdiff_t c, auto store) ROTSYM_INLINED {
@@ -82,6 +98,14 @@ class WinogradBackward {
   }
 
  private:
+  // At a stride of 1, dgrad is a convolution by the transposed kernel rows in reverse order.
+  void pack_for_pairs(const Matrices& point) {
+    Scratch scratch;
+    const Matrices rows = point.transposed(scratch, 0, 1);
+    for (int i = 0; i < rows.count / 2; ++i) std::swap_ranges(rows.at(i), rows.at(i + 1), rows.at(rows.count - 1 - i));
+    paired_.emplace_back(RowPairs::filter_transform(layer_, rows, scratch));
+  }
+
   ptrdiff_t wgrad_size_per_point() const {
     return static_cast<ptrdiff_t>(layer_.kernel) * shape.depth() * layer_.outputs;
   }
@@ -116,6 +140,7 @@ class WinogradBackward {
 
   Layer layer_;
   std::vector<DirectDgrad> points_;
+  std::vector<PackedFilter> paired_;  // instead, if it `pairs_rows`
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

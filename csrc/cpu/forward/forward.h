@@ -36,7 +36,8 @@ class Forward {
         pipeline_plan_(extended_ ? extended_->plan : plan),
         packed_(pipeline_plan_, extended_ ? extended_->inputs : arguments.inputs, threads_,
                 [&, both = background_pays() || rescores](int l) {
-                  return PackedLayer::Formats{both || !winograd_[l], winograd_[l], false, winograd_.any};
+                  return PackedLayer::Formats{both || !winograd_[l], winograd_[l], false, winograd_.any,
+                                              winograd_.pairs_rows(l)};
                 }) {
     if (extended_) bound_.emplace(pipeline_plan_, packed_);
     if (background_pays()) {

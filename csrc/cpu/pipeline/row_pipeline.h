@@ -113,6 +113,7 @@ class RowPipeline {
     bool saved, restored;                 // see PipelineLayers
     RowBuffer pixels, unpooled, corners, transformed;
     Vec* peaks;
+    RowPairs pairs;  // if the reader `pairs_rows`
 
     RowPlan all_columns, *rows;  // the plan of every row; with `skip_`, one for each valid row instead
     int next_step;               // a step is an unpooled row
@@ -179,6 +180,7 @@ class RowPipeline {
     const WinogradShape& shape = state.winograd->shape;
     state.transformed = shape.allocate_transformed(scratch, valid.rows, tiles_of(l, state.all_columns.wanted).size(),
                                                    shape.channels, std::max(kept.transformed, state.reader.kernel));
+    if (state.winograd->pairs_rows) state.pairs = RowPairs(state.reader, state.transformed, scratch);
     state.peaks = scratch.take<Vec>(shape.channels + kPerRegister);
     std::fill_n(state.peaks, shape.channels + kPerRegister, Vec{});
   }
@@ -286,10 +288,10 @@ class RowPipeline {
   // Computes the columns `cols` of unpooled row y of map l, whose first valid pixel is `first`. Returns those that it
   // wrote.
   ROTSYM_INLINE Span convolve(int l, int y, Span cols, Vec* first) {
-    const MapState& below = maps_[l - 1];
+    MapState& below = maps_[l - 1];
     const auto at = [&](int x) { return first + static_cast<ptrdiff_t>(x - below.origin) * below.reader.outputs; };
     const Span rows = below.reader.reads({y, y + 1}).clipped(below.pixels.rows);
-    const int64_t runs = int64_t{rows.size()} * below.reader.outputs;
+    int64_t runs = int64_t{rows.size()} * below.reader.outputs;
     if (below.convolves_directly) {
       network_.layers[l - 1].direct->row(below.pixels, y, ConvColumns::of(below.reader, cols), at(cols.begin));
       multiplications_ += runs * cols.size() * below.reader.kernel * below.reader.inputs;
@@ -298,7 +300,12 @@ class RowPipeline {
     const WinogradShape& shape = below.winograd->shape;
     const Span tiles = shape.tiles_of(cols, below.origin);
     cols = shape.outputs_of(tiles, below.origin);
-    below.winograd->row(below.transformed, y, tiles, products_, at(cols.begin));
+    if (kLanes > 1 && below.winograd->pairs_rows) {
+      below.winograd->paired_row(below.transformed, y, tiles, below.pairs, products_, at(cols.begin));
+      runs = int64_t{y % 2 ? 1 : RowPairs::gemm_rows(below.reader) - 1} * below.reader.outputs;
+    } else {
+      below.winograd->row(below.transformed, y, tiles, products_, at(cols.begin));
+    }
     if (network_.range) network_.range->add_output(l - 1, y, cols);
     multiplications_ += runs * tiles.size() * shape.points * shape.depth();
     return cols;

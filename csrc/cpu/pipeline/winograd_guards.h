@@ -10,8 +10,8 @@
 // which is kRounding times Cauchy and Schwarz's bound on the sum of the terms' magnitudes. No activation or
 // pooling enlarges an error. Later layers carry errors on as independent ones, by the squares of their weights. That
 // makes the bound a probabilistic one: the worst case grows by sqrt(n) in each layer, and would rule the method out
-// everywhere. Measured errors reach under half of it on flat images with a large offset, and a few hundredths on
-// ordinary ones.
+// everywhere. One layer's largest error is up to about 0.6 of it, with or without row_pairs.h. Under weights of one
+// sign on a flat image with a large offset it can reach 1.4 times the bound, and direct convolution's is larger still.
 //
 // A square that overflows, and any NaN, fails each test. Squares are kept from underflowing, which only adds to a
 // bound.

@@ -9,26 +9,27 @@
 
 namespace rotsym::ROTSYM_TARGET {
 
-// A flag for each layer and for the readout, which is always direct.
+// The algorithm of each layer and of the readout, which is always direct.
 struct WinogradLayers {
-  std::vector<char> chosen;
+  std::vector<Algorithm> chosen;
   bool any = false;
 
   // Only the `eligible` layers may use Winograd's method.
-  WinogradLayers(const Plan& plan, const BundleShape& bundles, Span eligible) : chosen(plan.depth() + 1) {
+  WinogradLayers(const Plan& plan, const BundleShape& bundles, Span eligible)
+      : chosen(plan.depth() + 1, Algorithm::kDirect) {
     if (eligible.empty() || cpu_overrides.algorithm == Algorithm::kDirect) return;
     double saving = 0;
     bundles.for_each_layer(plan, [&](int l, const LayerCost& cost) {
-      const double saved =
-          cpu_overrides.algorithm == Algorithm::kWinograd ? INFINITY : cost.winograd_saving(bundles.count);
-      chosen[l] = saved > 0 && eligible.contains(l);
-      if (chosen[l]) saving += saved;
+      if (!eligible.contains(l)) return;
+      chosen[l] = cost.choose(cpu_overrides.algorithm, bundles.count);
+      saving += cost.winograd_saving(bundles.count);
     });
-    any = saving > bundles.guard_cost(plan);
-    if (!any) chosen.assign(chosen.size(), false);
+    any = saving > bundles.guard_cost(plan) || cpu_overrides.algorithm != Algorithm::kCheapest;
+    if (!any) chosen.assign(chosen.size(), Algorithm::kDirect);
   }
 
-  bool operator[](int l) const { return chosen[l]; }
+  bool operator[](int l) const { return chosen[l] != Algorithm::kDirect; }
+  bool pairs_rows(int l) const { return chosen[l] == Algorithm::kRowPairs; }
 };
 
 }  // namespace rotsym::ROTSYM_TARGET

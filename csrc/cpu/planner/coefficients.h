@@ -31,6 +31,8 @@ struct CpuCoefficients {
   double output_transform = 48;
   double filter_transform_many = 64;
   double filter_transform_one = 110;
+  double row_pair_term = 1;  // for each register of input rows that are added or subtracted
+  double row_pair_carry = 4;
   double guard_bundle = 500;
   double guard_score = 4;
 

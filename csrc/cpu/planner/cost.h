@@ -1,6 +1,7 @@
 // The cost model: estimates of time, in vector multiply-adds, that rank layouts, tilings and algorithms.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "core/plan.h"
@@ -62,18 +63,37 @@ class LayerCost {
     winograd_ = in.rows * row_in + out.rows * (per_row + row_out) + per_weight * weights;
     if (recomputes_directly) winograd_ += (direct_ + in.rows * row_in - winograd_) / kBackwardConvolutions;
     packing_ = by_layout(c.filter_transform_many, c.filter_transform_one) / kWidth * weights;
+
+    // Pairs of rows serve the convolution and dgrad. A tile may start and end with half a pair.
+    if (!RowPairs::fits(layer)) return;
+    const int gemm_rows = RowPairs::gemm_rows(layer);
+    const double registers = shape.points * tiles;
+    const double pair = gemm_cost(c, gemm_rows - 1, depth, layer.outputs, tiles) +
+                        gemm_cost(c, 1, depth, layer.outputs, tiles) +
+                        registers * (c.row_pair_term * gemm_rows * layer.inputs + c.row_pair_carry * layer.outputs);
+    const double saved = out.rows * gemm_cost(c, rows, depth, layer.outputs, tiles) - (out.rows + 1) / 2.0 * pair;
+    row_pairs_ = winograd_ - saved * (pass == Pass::kForward ? 1 : (2.0 - recomputes_directly) / kBackwardConvolutions);
   }
 
-  // The filter transform is amortised over the `bundles` of a group.
-  double winograd_saving(double bundles) const { return direct_ - winograd_ - packing_ / bundles; }
-  double by(Algorithm algorithm, double bundles) const {
-    if (algorithm == Algorithm::kDirect) return direct_;
-    if (algorithm == Algorithm::kWinograd) return direct_ - winograd_saving(bundles);
-    return direct_ - std::max(0.0, winograd_saving(bundles));
+  // What `wanted` comes to in this layer, for a group of so many `bundles`.
+  Algorithm choose(Algorithm wanted, double bundles) const {
+    if (wanted == Algorithm::kRowPairs && !std::isfinite(row_pairs_)) return Algorithm::kWinograd;
+    if (wanted != Algorithm::kCheapest) return wanted;
+    return std::min({Algorithm::kDirect, Algorithm::kWinograd, Algorithm::kRowPairs},
+                    [&](Algorithm a, Algorithm b) { return time(a, bundles) < time(b, bundles); });
   }
+  double by(Algorithm wanted, double bundles) const { return time(choose(wanted, bundles), bundles); }
+  // Zero where direct convolution is the cheapest.
+  double winograd_saving(double bundles) const { return direct_ - by(Algorithm::kCheapest, bundles); }
 
  private:
-  double direct_, winograd_, packing_;
+  // The filter transform is amortised over the bundles.
+  double time(Algorithm algorithm, double bundles) const {
+    if (algorithm == Algorithm::kDirect) return direct_;
+    return algorithm == Algorithm::kWinograd ? winograd_ + packing_ / bundles : row_pairs_ + 2 * packing_ / bundles;
+  }
+
+  double direct_, winograd_, row_pairs_ = INFINITY, packing_;
 };
 
 // Reading one pixel of an image into one lane.
@@ -209,7 +229,7 @@ inline CpuEstimate estimate_of(const Plan& plan, const std::vector<CostTerm>& te
       shape.algorithm = algorithm;
       double each = shape.cost_of_one(plan, share);
       if (winner_pixels > 0) each -= shape.saved_at_winners(plan, winner_pixels);
-      if (algorithm == Algorithm::kWinograd) each += shape.guard_cost(plan);
+      if (algorithm >= Algorithm::kWinograd) each += shape.guard_cost(plan);
       total += bundles * each * (shape.pass == Pass::kBackward ? kBackwardConvolutions : 1);
     }
     return total;

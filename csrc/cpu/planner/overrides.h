@@ -6,8 +6,9 @@ namespace rotsym {
 enum class Layout { kCheapest, kManyLanes, kOneLane };  // see simd.h
 // See backward_tiling.h. The sparse ones run the last layer only at the winners.
 enum class BackwardTiles { kCheapest, kByWinner, kDenseBoxes, kSparseBoxes, kSparseBands };
-// kWinograd applies to every layer that can use it, however slow. The guards still apply.
-enum class Algorithm { kCheapest, kDirect, kWinograd };
+// kWinograd applies to every layer that can use it, however slow, and kRowPairs adds row_pairs.h wherever that fits.
+// The guards still apply.
+enum class Algorithm { kCheapest, kDirect, kWinograd, kRowPairs };
 // See saving.h. kAlways saves every layer that can be saved, and the backward pass then reads them.
 enum class Saves { kCheapest, kNever, kAlways };
 

@@ -66,7 +66,7 @@ class Saving {
     // The forward pass gives up the background, and some of Winograd's method.
     double each = shape.cost_of_one(plan_);
     shape.for_each_layer(plan_, [&](int l, const LayerCost& cost) {
-      if (l < direct_depth()) each += std::max(cost.winograd_saving(shape.count), 0.0);
+      if (l < direct_depth()) each += cost.winograd_saving(shape.count);
     });
     const double usual = ForwardSchedule(plan_, batch_, kNominalThreads).cost();
     const double loss = schedule_.cost() / schedule_.typical().cost_of_one(plan_) * each - usual;
