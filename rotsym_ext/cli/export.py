@@ -1,5 +1,6 @@
 """`rotsym export`: hand a model over as ONNX."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +35,8 @@ def export(
     if entries := find_entries(check or []):
         entries = entries[:: -(-len(entries) // _CHECKED_IMAGES)]
         images, _ = preprocessing.stack(preprocessing.prepare_entries(entries), len(entries))
+    if sys.stderr.isatty():
+        typer.echo("Converting, which can take a minute or two", err=True)
     difference = export_onnx(loaded, output, images)
     shape = ", ".join(map(str, preprocessing.shape))
     typer.echo(f"In ONNX Runtime, the probabilities are within {difference:.1e} of the model's own")
