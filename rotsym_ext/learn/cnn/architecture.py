@@ -98,6 +98,11 @@ class Architecture:
         """The resolution of the pixel statistics and of `Network.standardise`."""
         return min(self.size, USUAL_SIZE)
 
+    @property
+    def small(self) -> bool:
+        """Too small for much texture, so shape must tell the classes apart."""
+        return self.size <= _SHAPE_SIZE
+
     def affordable(self, trunk: Trunk) -> float:
         """The share of the usual epochs that an expert gets, so that each takes an equal part of a fixed time."""
         return min(_AFFORDABLE / len(self.trunks) / trunk.cost(min(self.channels, 3)), 1)

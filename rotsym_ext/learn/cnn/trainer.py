@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..training import Recipe, train
-from .augment import distort, jitter
+from .augment import distort, fade_patch, jitter
 from .experts import Expert
 from .frames import few_of
 from .muon import Muon
@@ -21,6 +21,7 @@ _IMAGES_SHOWN = 18_000
 _EPOCH_RANGE = (12, 100)
 # The share of images that are turned obliquely, by whether the expert predicts on oblique views.
 _OBLIQUE = {True: 7 / 8, False: 1 / 4}
+_SHAPE_STRETCH, _TEXTURE_STRETCH = 0.18, 0.08
 
 
 class Trainer:
@@ -42,8 +43,12 @@ class Trainer:
         images = frames.new_empty(*frames.shape[:2], expert.trunk.size, expert.trunk.size)
         for part, batch in zip(images.split(_BATCH_SIZE), frames.split(_BATCH_SIZE), strict=True):
             part.copy_(network.standardise(batch, expert.trunk.size))
+        small = network.architecture.small
+        stretch = _SHAPE_STRETCH if small else _TEXTURE_STRETCH
+        self.distort = partial(distort, flip=self.flip, oblique=_OBLIQUE[expert.trunk.oblique], stretch=stretch)
+        self.fades = small and expert.trunk.pool == "mean"  # that could hide the one thing that a maximum looks for
         self.expert, generator = expert, torch.Generator().manual_seed(int(rng.integers(2**62)))
-        expert.initialise(distort(few_of(images), generator, self.flip, _OBLIQUE[expert.trunk.oblique]), generator)
+        expert.initialise(self.distort(few_of(images), generator), generator)
         priors = np.bincount(targets, weights, network.architecture.classes) / weights.sum()
         priors = np.log((1 - _LABEL_SMOOTHING) * priors + _LABEL_SMOOTHING / len(priors))
         expert.head.bias.data.copy_(torch.from_numpy(priors - priors.max()))
@@ -76,8 +81,8 @@ class Trainer:
         return logits
 
     def _batch(self, rows: Tensor, generator: torch.Generator) -> Tensor:
-        batch = distort(self.images.index_select(0, rows), generator, self.flip, _OBLIQUE[self.expert.trunk.oblique])
-        return jitter(batch, generator)
+        batch = self.distort(self.images.index_select(0, rows), generator)
+        return jitter(fade_patch(batch, generator) if self.fades else batch, generator)
 
 
 def _default_epochs(network: Network, expert: Expert, count: int) -> float:
