@@ -112,6 +112,7 @@ def test_the_units_of_the_pixels_do_not_matter():
 @pytest.mark.parametrize("dtype", [np.uint8, np.float64])
 def test_large_images_are_shrunk_without_a_copy_of_them_all(dtype):
     images = (255 * noise(24, 400, 400)).astype(dtype)
+    quick(max_size=12).fit(images[:, :12, :12], np.arange(24) % 2)  # the op's buffers, which it keeps for reuse
     tracemalloc.start()
     quick(max_size=12).fit(images, np.arange(24) % 2).predict(images)
     peak = tracemalloc.get_traced_memory()[1]

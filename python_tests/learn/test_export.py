@@ -113,7 +113,7 @@ def test_a_file_that_disagrees_with_the_model_is_not_saved(root, tmp_path, monke
     monkeypatch.setattr(onnx_file, "_convert", lambda *_: content)
     for _ in range(2):  # the second replaces the first
         assert export_onnx(model.classifier, tmp_path / "a.onnx") < 1e-5
-    model.classifier.network_.votes.mul_(1.2)
+    model.classifier.network_.linear.weight.mul_(0.8)
     with pytest.raises(ValueError, match="not saved"):
         export_onnx(model, tmp_path / "b.onnx")
     assert not (tmp_path / "b.onnx").exists()

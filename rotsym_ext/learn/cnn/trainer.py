@@ -43,10 +43,9 @@ class Trainer:
         images = frames.new_empty(*frames.shape[:2], expert.trunk.size, expert.trunk.size)
         for part, batch in zip(images.split(_BATCH_SIZE), frames.split(_BATCH_SIZE), strict=True):
             part.copy_(network.standardise(batch, expert.trunk.size))
-        small = network.architecture.small
-        stretch = _SHAPE_STRETCH if small else _TEXTURE_STRETCH
+        self.small = network.architecture.small
+        stretch = _SHAPE_STRETCH if self.small else _TEXTURE_STRETCH
         self.distort = partial(distort, flip=self.flip, oblique=_OBLIQUE[expert.trunk.oblique], stretch=stretch)
-        self.fades = small and expert.trunk.pool == "mean"  # that could hide the one thing that a maximum looks for
         self.expert, generator = expert, torch.Generator().manual_seed(int(rng.integers(2**62)))
         expert.initialise(self.distort(few_of(images), generator), generator)
         priors = np.bincount(targets, weights, network.architecture.classes) / weights.sum()
@@ -82,7 +81,10 @@ class Trainer:
 
     def _batch(self, rows: Tensor, generator: torch.Generator) -> Tensor:
         batch = self.distort(self.images.index_select(0, rows), generator)
-        return jitter(fade_patch(batch, generator) if self.fades else batch, generator)
+        if not self.small:
+            return jitter(batch, generator)
+        # A faded patch could hide the one thing that a maximum looks for.
+        return fade_patch(batch, generator) if self.expert.trunk.pool == "mean" else batch
 
 
 def _default_epochs(network: Network, expert: Expert, count: int) -> float:
