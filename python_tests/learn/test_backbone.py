@@ -14,9 +14,9 @@ from tiny_backbones import save_tiny
 
 from rotsym_ext import RotationInvariantClassifier
 from rotsym_ext.learn.backbone import fit
-from rotsym_ext.learn.backbone.features import TokenStatistics
 from rotsym_ext.learn.evaluation.votes import choose_rows
 from rotsym_ext.learn.model_file import _checksum, load_model, save_model
+from rotsym_ext.nn import Invariant
 
 
 def spots(count, seed, channels=1):
@@ -115,8 +115,13 @@ def test_a_missing_extra_stops_a_fit_at_once_and_is_no_damage_to_a_file(trained,
 
 
 def test_features_are_computed_once_for_each_image_and_model(tmp_path, monkeypatch):
-    views, forward = [], TokenStatistics.forward
-    monkeypatch.setattr(TokenStatistics, "forward", lambda self, x: views.append(len(x)) or forward(self, x))
+    views, forward = [], Invariant.forward
+
+    def counted(self, x):  # here and not in the backbone, which the wrapper also tries on noise
+        views.append(len(x) * self.angles * (1 + self.flip))
+        return forward(self, x)
+
+    monkeypatch.setattr(Invariant, "forward", counted)
     images, labels, _ = spots(16, 5)
     for seed in (1, 2):
         save_tiny("vit", tmp_path, seed)

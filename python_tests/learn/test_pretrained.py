@@ -43,7 +43,8 @@ def test_shards_half_precision_and_the_processors_statistics_are_read(tmp_path):
 def test_timms_resnet_is_read_under_its_own_names(tmp_path):
     def layer(convolution, norm, *shape):
         values = {f"{norm}.{name}": torch.rand(shape[0]) for name in ("weight", "bias", "running_mean", "running_var")}
-        return {f"{convolution}.weight": torch.rand(shape), f"{norm}.num_batches_tracked": torch.tensor(1), **values}
+        weight = torch.rand(shape) / (shape[1] * shape[2] * shape[3])  # so that activations stay finite
+        return {f"{convolution}.weight": weight, f"{norm}.num_batches_tracked": torch.tensor(1), **values}
 
     tensors, inputs = layer("conv1", "bn1", 64, 3, 7, 7) | {"fc.bias": torch.zeros(1000)}, 64
     for index, width in enumerate([64, 64, 128, 128, 256, 256, 512, 512]):
