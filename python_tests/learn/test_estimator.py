@@ -103,6 +103,14 @@ def test_one_seed_gives_one_model_and_leaves_global_state_alone(device):
     np.testing.assert_allclose(copy.predict_proba(images), probabilities, atol=1e-3)
 
 
+def test_an_image_gets_the_same_answers_alone_as_in_a_batch():
+    images, labels, *_ = marks(24, 0)
+    model = quick().fit(images, labels)
+    for method, tolerance in ((model.predict_proba, 2e-6), (model.transform, 2e-5)):
+        alone = np.concatenate([method(image[None]) for image in images])
+        np.testing.assert_allclose(alone, method(images), atol=tolerance, rtol=tolerance)
+
+
 def test_the_units_of_the_pixels_do_not_matter():
     images, labels, *_ = marks(16, 0)
     first, second = (quick().fit(x, labels).predict_proba(x) for x in (images, images * 2.0**-40))
@@ -248,6 +256,7 @@ class OnRows(RotationInvariantClassifier):
 
 
 INAPPLICABLE = {
+    "check_methods_subset_invariance": "its tolerance is below float32's rounding, which differs between batch sizes",
     "check_sample_weight_equivalence_on_dense_data": "repeating a sample changes the random batches",
     "check_n_features_in_after_fitting": "the message speaks of image shapes",
     "check_estimators_empty_data_messages": "the message speaks of image shapes",

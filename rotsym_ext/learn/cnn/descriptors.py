@@ -43,7 +43,7 @@ class LinearExpert(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         rows = (describe(images, self.axes, self.flip) - self.mean) * self.gain
-        return rows.clamp(-LIMIT, LIMIT) @ self.weight + self.bias
+        return _weighted_sums(rows.clamp(-LIMIT, LIMIT)[:, None], self.weight)[:, 0] + self.bias
 
 
 def colour_axes(sample: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def describe(images: Tensor, axes: Tensor, flip: bool) -> Tensor:
     images = (axes @ images.flatten(2)).unflatten(2, images.shape[2:])
     grid = min(images.shape[-1] // 2, _GRID)
     coarse = zoom(images, 1, grid)
-    parts, planes = [_tones(images), _tones(coarse), coarse.flatten(2) @ _rings(coarse)[0]], [coarse]
+    parts, planes = [_tones(images), _tones(coarse), _weighted_sums(coarse, _rings(coarse)[0])], [coarse]
     images = images[:, :_TEXTURES]
     while (side := images.shape[-1]) >= _COARSEST:
         dx, dy, mean, cos, sin = _derivatives(images if side <= _FINEST_COLOUR else images[:, :1])
@@ -155,10 +155,16 @@ def _obliqueness(edge: tuple[Tensor, Tensor], line: tuple[Tensor, Tensor], slope
 def _polar(cos: Tensor, sin: Tensor, length: Tensor, flip: bool) -> Tensor:
     """In rings about the centre: the vectors' length and, unless mirrors are alike, which way they spiral."""
     rings, ring_cos, ring_sin = _rings(length)
-    lengths = length.flatten(2) @ rings + _NOISE
+    lengths = _weighted_sums(length, rings) + _NOISE
     if flip:
         return lengths.log()
-    return torch.cat([lengths.log(), (sin.flatten(2) @ ring_cos - cos.flatten(2) @ ring_sin) / lengths], dim=2)
+    spirals = _weighted_sums(sin, ring_cos) - _weighted_sums(cos, ring_sin)
+    return torch.cat([lengths.log(), spirals / lengths], dim=2)
+
+
+def _weighted_sums(maps: Tensor, weights: Tensor) -> Tensor:
+    """(N, C, sums). A matrix product would round an image by its place in the batch."""
+    return (maps.flatten(2)[:, :, None] * weights.T.contiguous()).sum(3)
 
 
 def _rings(maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
