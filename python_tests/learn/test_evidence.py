@@ -68,12 +68,25 @@ def test_the_object_is_red_even_where_its_absence_scores_as_its_class(kind, brig
         assert found.heat[inside].mean() > 3 * np.abs(found.heat[~inside]).mean()
 
 
+@functools.cache
+def fitted_on_both_discs(seed):
+    """The stronger of a dark and a bright disc gives the class, so neither can be ignored."""
+    rng, labels, images = np.random.default_rng(0), np.arange(96) % 2, []
+    for label in labels:
+        centre, (radius, contrast) = rng.uniform(4, 8, 2), KINDS["opposite"][label]
+        own = contrast * rng.uniform(0.3, 1.6)
+        image = disc(centre, radius, own) + disc(centre + 11, radius, -own * rng.uniform(0.3, 0.7))
+        images.append(image + rng.normal(0.1, 0.02, (SIDE, SIDE)))
+    model = RotationInvariantClassifier(epochs=20, random_state=seed, device="cpu")
+    return model.fit(np.float32(images)[:, None], labels).network_
+
+
 @pytest.mark.parametrize("label", [0, 1])
 def test_an_object_of_another_class_is_blue(label):
-    network, (radius, contrast) = fitted("opposite", False), KINDS["opposite"][label]
+    networks, (radius, contrast) = [fitted_on_both_discs(seed) for seed in range(2)], KINDS["opposite"][label]
     image = 0.1 + disc((6, 7), radius, contrast) + disc((17, 16), radius, -0.5 * contrast)
-    assert probabilities(network, image[None, None]).argmax() == label
-    heat = explain(network, image[None]).heat
+    assert [probabilities(network, image[None, None]).argmax() for network in networks] == [label] * 2
+    heat = sum(explain(network, image[None]).heat for network in networks)
     assert heat[6, 7] > -heat[17, 16] > 0.05 * heat.max()
 
 
