@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from ..arguments import whole_number
 from ..ops import build_info
-from ..ops.checks import check_images, check_tensors
-from ..ops.options import parse_views
+from ..ops.checks import check_images_to_measure
 from ..progress import status
 from .report import BenchmarkReport
 from .settings import Settings, parse_baselines
@@ -72,11 +71,6 @@ def benchmark(
 
 
 def _check_images(images: Tensor) -> None:
-    if not isinstance(images, Tensor):
-        raise TypeError(f"images must be a tensor, got {type(images).__name__}")
-    check_tensors([images])
-    check_images(images.shape, parse_views())
-    if not len(images):
-        raise ValueError("there is no image to measure on")
+    check_images_to_measure(images)
     if images.device.type not in ("cpu", "cuda"):
         raise ValueError(f"images must be on the CPU or a CUDA GPU, got {images.device}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._native import MAX_KERNEL
 from ..arguments import whole_number
 from .geometry import MAX_SIDE, canvas_size
-from .options import MAX_ANGLES, MAX_STRIDE, POOLS, Options, Views, layer_options, parse_slope
+from .options import MAX_ANGLES, MAX_STRIDE, POOLS, Options, Views, layer_options, parse_slope, parse_views
 
 MAX_LAYERS = 4096
 MAX_CHANNELS = 65536
@@ -159,3 +159,12 @@ def last_map_size(height: int, width: int, options: Options) -> tuple[int, int]:
             (cols + layer.stride - 1) // layer.stride // window,
         )
     return rows, cols
+
+
+def check_images_to_measure(images: Tensor) -> None:
+    if not isinstance(images, Tensor):
+        raise TypeError(f"images must be a tensor, got {type(images).__name__}")
+    check_tensors([images])
+    check_images(images.shape, parse_views())
+    if not len(images):
+        raise ValueError("there is no image to measure on")

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..files import StrPath
-from ..ops.checks import check_images, check_tensors
-from ..ops.options import parse_views
+from ..ops.checks import check_images_to_measure
 from ..outputs import check_figure_path
 from .movement import Movement, in_batches, turned, whole_turn
 
@@ -82,12 +81,7 @@ def measure_invariance(
             within its inscribed circle, which no turn crops.
         disc: first fade each image to its mean outside its inscribed circle, so that no turn changes what is in view.
     """
-    if not isinstance(images, Tensor):
-        raise TypeError(f"images must be a tensor, got {type(images).__name__}")
-    check_tensors([images])
-    check_images(images.shape, parse_views())
-    if not len(images):
-        raise ValueError("there is no image to measure on")
+    check_images_to_measure(images)
     if disc:
         images = images.mean((2, 3), keepdim=True).lerp(images, _disc(images).to(images.dtype))
 
